@@ -1,0 +1,1 @@
+"""Frozen, hashable descriptions of models."""

@@ -1,0 +1,1 @@
+"""Open multimodal models in JAX."""

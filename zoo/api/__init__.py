@@ -1,0 +1,1 @@
+"""What users hold: `load`, `random`, `Model` and `Vae`."""

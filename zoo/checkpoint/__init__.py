@@ -1,0 +1,1 @@
+"""Checkpoints in and out: safetensors, name tables and the hub."""

@@ -1,0 +1,1 @@
+"""Prefill and decode steps, sampling, and the loops over them."""

@@ -1,0 +1,1 @@
+"""The host side: media, chat templates, positions and padding."""

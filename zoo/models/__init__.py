@@ -1,0 +1,1 @@
+"""Wiring: the decoder and its cache, the vision tower and the VAE."""
