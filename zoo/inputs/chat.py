@@ -1,0 +1,209 @@
+"""Messages to text and token ids, through the checkpoint's own chat template."""
+
+import re
+import secrets
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jinja2
+import jinja2.meta
+
+from zoo.errors import CheckpointError, InputError
+from zoo.inputs.sandbox import plain_data, template_environment
+from zoo.inputs.tokenizer import REASONING_MARKERS, Tokenizer
+from zoo.inputs.tokenizer_files import named_tokens, read_fields, read_settings, read_text
+
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
+
+_RESERVED_OPTIONS = frozenset({"messages", "tools", "add_generation_prompt", "continue_final_message"})
+
+
+class ChatTemplate:
+    """A Jinja chat template, rendered as transformers renders it.
+
+    `tool_source` replaces `source` when tools are given. `tokens` holds bos_token and its like, and `origin` names
+    the file for error messages. `variables` is the set of names that the template reads from its caller.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        *,
+        tool_source: str | None = None,
+        tokens: Mapping[str, str] | None = None,
+        origin: str = "the checkpoint",
+    ) -> None:
+        environment = template_environment()
+        self._tokens = dict(tokens or {})
+        try:
+            trees = [environment.parse(text) for text in (source, tool_source) if text is not None]
+            names = [name for tree in trees for name in jinja2.meta.find_undeclared_variables(tree)]
+            self._templates = [environment.from_string(tree) for tree in trees]
+        except jinja2.TemplateSyntaxError as error:
+            problem = f"line {error.lineno}: {error.message}"
+            raise CheckpointError(f"the chat template in {origin} is not valid Jinja, {problem}") from None
+        self.variables: frozenset[str] = frozenset(names)
+
+    def __repr__(self) -> str:
+        return f"ChatTemplate(variables={sorted(self.variables)})"
+
+    def render(
+        self,
+        messages: Messages,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Tools | None = None,
+        **options: Any,
+    ) -> str:
+        """The prompt's text. `tools` are JSON schemas, and `options` are the template's own, such as enable_thinking.
+
+        `continue_final_message` ends the prompt with the last message's text and overrides `add_generation_prompt`.
+        """
+        _check_tools(tools)
+        turns = [_template_message(message) for message in messages]
+        cut = _mark_end(turns) if continue_final_message else None
+        context = {**self._tokens, "documents": None, **plain_data(options), "tools": plain_data(tools)}
+        template = self._templates[0 if tools is None else -1]
+        try:
+            text = template.render(context, messages=turns, add_generation_prompt=add_generation_prompt and not cut)
+        except Exception as error:  # A template is a program, and odd messages can make it fail in any way.
+            raise InputError(f"the chat template cannot render these messages: {error}") from None
+        if cut is None:
+            return text
+        head, found, tail = text.rpartition(cut)
+        if not found:
+            raise InputError("continue_final_message is set, but the chat template leaves the final message out")
+        # If the space after the mark is gone, the template trims messages, and would have trimmed this one.
+        return head if tail.startswith(" ") else head.rstrip()
+
+
+def read_chat_template(files: Mapping[str, bytes]) -> ChatTemplate | None:
+    """The template in chat_template.json, else chat_template.jinja, else tokenizer_config.json; None if none is."""
+    settings = read_settings(files)
+    entry: Any
+    if "chat_template.json" in files:
+        origin = "chat_template.json"
+        entry = read_fields(files, origin).get("chat_template")
+    elif "chat_template.jinja" in files:
+        origin = "chat_template.jinja"
+        entry = {"default": read_text(files, origin)}
+        if (tool_file := "additional_chat_templates/tool_use.jinja") in files:
+            entry["tool_use"] = read_text(files, tool_file)
+    else:
+        origin, entry = settings.source, settings.get("chat_template", None)
+    if not entry:
+        return None
+    if isinstance(entry, list):
+        entry = {str(item.get("name")): item.get("template") for item in entry if isinstance(item, dict)}
+    named = entry if isinstance(entry, dict) else {"default": entry}
+    if "default" not in named or not all(isinstance(source, str) for source in named.values()):
+        raise CheckpointError(f'{origin}: chat_template must be text, or named templates with one called "default"')
+    if not named["default"].strip():
+        raise CheckpointError(f"the chat template in {origin} is empty")
+    return ChatTemplate(
+        named["default"], tool_source=named.get("tool_use"), tokens=named_tokens(settings), origin=origin
+    )
+
+
+def encode_chat(
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    messages: Messages,
+    *,
+    control_tokens: bool = False,
+    add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
+    tools: Tools | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> list[int]:
+    """The prompt's token ids. Each image or video is the single placeholder that the template writes.
+
+    Only the template may write control tokens. One spelt in `messages`, `tools` or `options` stays ordinary text,
+    unless `control_tokens` is set.
+
+    Added tokens that the checkpoint does not mark as special, such as Qwen's `<think>` and `<tool_call>`, become
+    their single ids whoever types them, as in transformers. Prompts mention them to describe a format, templates
+    look for them in the history, and they can neither end a turn nor stand for an image.
+    """
+    options = dict(options or {})
+    if reserved := sorted(_RESERVED_OPTIONS & options.keys()):
+        raise InputError(f"{reserved[0]} is an argument of its own, not an option of the chat template")
+    _check_tools(tools)
+    escape = _unique_mark()
+    if not control_tokens:
+        spellings = tokenizer.control_tokens.keys()
+        in_prompt = _escaper(spellings, escape)
+        # Templates parse these markers in the history, so they stay whole there even if they are marked special.
+        in_reply = _escaper(spellings - REASONING_MARKERS, escape)
+        messages = [plain_data(turn, in_reply if turn.get("role") == "assistant" else in_prompt) for turn in messages]
+        tools, options = plain_data(tools, in_prompt), plain_data(options, in_prompt)
+    text = template.render(
+        messages,
+        add_generation_prompt=add_generation_prompt,
+        continue_final_message=continue_final_message,
+        tools=tools,
+        **options,
+    )
+    return tokenizer.encode_escaped(text, escape)
+
+
+def _unique_mark() -> str:
+    """Text that no input contains. Digits come through tojson, trim and changes of case unaltered."""
+    return str(10**38 + secrets.randbelow(10**38))
+
+
+def _escaper(spellings: Collection[str], escape: str) -> Callable[[str], str]:
+    """A function that puts `escape` after the first character of each of `spellings` in a text.
+
+    A text that ends with the start of one is escaped too, since the template may join it to the rest.
+    """
+    tokens = tuple(spellings)
+    longest = max(map(len, tokens), default=0)
+    first_character = re.compile("|".join({re.escape(token[0]) for token in tokens}) or "(?!)")
+
+    def escape_text(text: str) -> str:
+        end = len(text.rstrip())
+
+        def interrupt(match: re.Match[str]) -> str:
+            start = match.start()
+            unfinished = 0 < end - start < longest and any(token.startswith(text[start:end]) for token in tokens)
+            return match[0] + escape if unfinished or text.startswith(tokens, start) else match[0]
+
+        return first_character.sub(interrupt, text)
+
+    return escape_text
+
+
+def _check_tools(tools: Any) -> None:
+    if tools is None:
+        return
+    if not isinstance(tools, list | tuple):
+        raise InputError(f"tools must be a list of JSON-schema dicts, not {type(tools).__name__}")
+    for index, tool in enumerate(tools):
+        if not isinstance(tool, Mapping):
+            raise InputError(f"tools[{index}] must be a JSON-schema dict, not {type(tool).__name__}")
+
+
+def _template_message(message: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy without null keys, with any reasoning under both of the names that templates read."""
+    turn = {key: value for key, value in plain_data(message).items() if value is not None}
+    for key in ("reasoning_content", "thinking", "reasoning"):
+        if key in turn:
+            turn.setdefault("reasoning_content", turn[key])
+            turn.setdefault("thinking", turn[key])
+    return turn
+
+
+def _mark_end(turns: list[dict[str, Any]]) -> str:
+    """Append a mark and a space to the final message's text, and return the mark."""
+    content = turns[-1].get("content") if turns else None
+    mark = _unique_mark()
+    if isinstance(content, str):
+        turns[-1]["content"] += f"{mark} "
+    elif texts := [part for part in content or () if isinstance(part, dict) and isinstance(part.get("text"), str)]:
+        texts[-1]["text"] += f"{mark} "
+    else:
+        raise InputError("continue_final_message is set, but the final message has no text to continue")
+    return mark

@@ -1,0 +1,145 @@
+"""Checks a prompt or a list of messages, and separates its text from its images and videos."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from zoo.errors import InputError
+
+MediaKind = Literal["image", "video"]
+
+# "developer" is OpenAI's newer name for "system". Templates tend to drop a role they don't know without a word.
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_MEDIA_TYPES: dict[str, MediaKind] = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
+
+
+@dataclass(frozen=True)
+class MediaPart:
+    """An image or a video as the caller gave it. `options` holds its part's other keys, such as max_pixels or fps."""
+
+    kind: MediaKind
+    source: Any
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+_Parts = list[str | MediaPart]
+
+
+def read_messages(
+    prompt: str | Sequence[Mapping[str, Any]], *, images: Any = None, videos: Any = None
+) -> tuple[list[dict[str, Any]], list[MediaPart]]:
+    """New messages for a chat template, and their media in order of appearance.
+
+    Content without media becomes one string, which every template accepts. Other content becomes a list of
+    {"type": "text", "text": ...}, {"type": "image"} and {"type": "video"}. A message's other keys pass through.
+
+    `images` and `videos` are each one source or a list of them. They fill the parts that name no source, in order;
+    where there are no such parts, they go before the text of the last user turn.
+    """
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
+        raise InputError(f"a prompt must be a string or a list of messages, not {type(prompt).__name__}")
+    if not prompt:
+        raise InputError("the list of messages is empty")
+    turns = [_read_message(message, f"messages[{index}]") for index, message in enumerate(prompt)]
+    _attach(turns, "image", _as_sources(images, "images"))
+    _attach(turns, "video", _as_sources(videos, "videos"))
+    media = [part for _, parts in turns for part in parts if isinstance(part, MediaPart)]
+    return [{**message, "content": _template_content(parts)} for message, parts in turns], media
+
+
+def _read_message(message: Any, where: str) -> tuple[dict[str, Any], _Parts]:
+    if not isinstance(message, Mapping):
+        raise InputError(f"{where} must be a dict with a role and content, not {type(message).__name__}")
+    message = _without_nulls(message)
+    role = message.get("role")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise InputError(f"{where} has the role {role!r}; the roles are {', '.join(_ROLES)}")
+    if "content" not in message and not message.keys() & {"tool_calls", "reasoning_content"}:
+        raise InputError(f"{where} has no content; its keys are {list(message)}")
+    for key in ("images", "videos"):
+        if key in message:
+            raise InputError(f"{where} has the key {key!r}; put media in its content as parts, or pass {key}=")
+    content = message.get("content", "")
+    if isinstance(content, str):
+        content = [content]
+    if not isinstance(content, list | tuple):
+        raise InputError(f"{where}.content must be a string or a list of parts, not {type(content).__name__}")
+    parts = [_read_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
+    return {**message, "role": _ROLES[role]}, parts
+
+
+def _read_part(part: Any, where: str) -> str | MediaPart:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, Mapping):
+        raise InputError(f"{where} must be a dict with a type, not {type(part).__name__}")
+    keys = _without_nulls(part)
+    part_type = keys.pop("type", next((name for name in (*_MEDIA_TYPES, "text") if name in keys), None))
+    if part_type == "text":
+        if not isinstance(keys.get("text"), str):
+            raise InputError(f"{where}.text must be a string, not {type(keys.get('text')).__name__}")
+        return keys["text"]
+    if not isinstance(part_type, str) or part_type not in _MEDIA_TYPES:
+        raise InputError(f"{where} has the type {part_type!r}; the types are text, {', '.join(_MEDIA_TYPES)}")
+    kind = _MEDIA_TYPES[part_type]
+    given = [key for key in (kind, f"{kind}_url", "url", "path", "base64") if key in keys]
+    if len(given) > 1:
+        raise InputError(f"{where} names its {kind} more than once: {' and '.join(given)}")
+    source = keys.pop(given[0]) if given else None
+    if given == [f"{kind}_url"] and isinstance(source, Mapping):
+        source = source.get("url")
+        if source is None:
+            raise InputError(f"{where}.{kind}_url has no url")
+    return MediaPart(kind, source, keys)
+
+
+def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
+    """API clients and Arrow data sets write every absent key as null."""
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _as_sources(given: Any, name: str) -> list[Any]:
+    if given is None:
+        return []
+    # An open file is an iterator and a named tuple is a tuple, yet each is a single source.
+    several = (
+        isinstance(given, list | tuple | Iterator) and not hasattr(given, "read") and not hasattr(given, "_fields")
+    )
+    sources = list(given) if several else [given]
+    for index, source in enumerate(sources):
+        if source is None:
+            raise InputError(f"{name}[{index}] is None")
+    return sources
+
+
+def _attach(turns: list[tuple[dict[str, Any], _Parts]], kind: MediaKind, sources: list[Any]) -> None:
+    placeholders = [
+        (parts, index, part)
+        for _, parts in turns
+        for index, part in enumerate(parts)
+        if isinstance(part, MediaPart) and part.kind == kind and part.source is None
+    ]
+    if placeholders:
+        if len(placeholders) != len(sources):
+            raise InputError(
+                f"the messages have {len(placeholders)} {kind} part(s) without a source, "
+                f"but {kind}s= gives {len(sources)}"
+            )
+        for (parts, index, part), source in zip(placeholders, sources, strict=True):
+            parts[index] = replace(part, source=source)
+    elif sources:
+        user_turns = [parts for message, parts in turns if message["role"] == "user"]
+        if not user_turns:
+            raise InputError(f"{kind}s= was given, but there is no user message to put them in")
+        parts = user_turns[-1]
+        first_text = next((index for index, part in enumerate(parts) if isinstance(part, str)), len(parts))
+        parts[first_text:first_text] = [MediaPart(kind, source) for source in sources]
+
+
+def _template_content(parts: _Parts) -> str | list[dict[str, str]]:
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) == len(parts):
+        return "".join(texts)
+    return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in parts]
