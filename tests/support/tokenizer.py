@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 END_OF_TEXT, IM_START, IM_END, VISION_START, VISION_END, IMAGE_PAD, VIDEO_PAD, THINK, END_THINK = range(256, 265)
 VOCAB_SIZE = 265
@@ -76,6 +76,7 @@ def byte_vocabulary():
 def tokenizer_files(*, template=TEMPLATE):
     """File name -> content. `template=None` leaves the chat template out."""
     tokenizer = Tokenizer(models.BPE(byte_vocabulary(), []))
+    tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(CONTROL_TOKENS))

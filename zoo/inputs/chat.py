@@ -23,7 +23,7 @@ class ChatTemplate:
     """A Jinja chat template, rendered as transformers renders it.
 
     `tool_source` replaces `source` when tools are given. `tokens` holds bos_token and its like, and `origin` names
-    the file for error messages. `variables` is the set of names that the template reads from its caller.
+    the file for error messages. `variables` holds every name that the template may read from its caller.
     """
 
     def __init__(

@@ -92,6 +92,8 @@ def _read_part(part: Any, where: str) -> str | MediaPart:
         source = source.get("url")
         if source is None:
             raise InputError(f"{where}.{kind}_url has no url")
+    if given == ["base64"] and isinstance(source, str) and not source.startswith("data:"):
+        source = f"data:;base64,{source}"  # Bare, it would be taken for a path.
     return MediaPart(kind, source, keys)
 
 

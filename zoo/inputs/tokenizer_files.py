@@ -80,13 +80,22 @@ def _from_tokenizer_json(files: Mapping[str, bytes], settings: Fields) -> tokeni
         raise CheckpointError(f"tokenizer.json cannot be read: {error}{hint}") from None
     pipeline.no_truncation()
     pipeline.no_padding()
-    if _class_name(settings) == "LlamaTokenizer" and getattr(pipeline.model, "byte_fallback", False):
+    _apply_class_rules(pipeline, settings)
+    return pipeline
+
+
+def _apply_class_rules(pipeline: tokenizers.Tokenizer, settings: Fields) -> None:
+    """For these classes transformers cuts text its own way, whatever tokenizer.json says, and our ids match its."""
+    kind = _class_name(settings)
+    if kind == "GPT2Tokenizer" and isinstance(pipeline.decoder, decoders.ByteLevel):
+        # SmolLM2's file also isolates digits, which changes the ids of whitespace before a number.
+        pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=settings.flag("add_prefix_space", False))
+    elif kind == "LlamaTokenizer" and getattr(pipeline.model, "byte_fallback", False):
         # Llama 2 files put a space after every control token; transformers keeps that only when `legacy` is set.
         scheme = "always" if settings.flag("legacy", False) else "first"
         prefixed = settings.flag("add_prefix_space", True)
         pipeline.normalizer = normalizers.Sequence([])
         pipeline.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme if prefixed else "never", split=False)
-    return pipeline
 
 
 def _from_vocabulary(files: Mapping[str, bytes], settings: Fields) -> tokenizers.Tokenizer:
