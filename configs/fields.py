@@ -22,14 +22,19 @@ def parse_json(content: bytes, source: str) -> dict[str, Any]:
 
 
 class Fields:
-    """One JSON object. A key whose value is null counts as absent; a getter without a default requires its key."""
+    """One JSON object. A key whose value is null counts as absent; a getter without a default requires its key.
+
+    `consulted` collects the dotted keys that were looked at, here or in a section, so that the rest can be reported.
+    """
 
     def __init__(self, values: Mapping[str, Any], source: str = "config.json", prefix: str = "") -> None:
         self.values = values
         self.source = source
         self.prefix = prefix
+        self.consulted: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
+        self.consulted.add(self.prefix + key)
         return self.values.get(key) is not None
 
     def error(self, key: str, problem: str) -> ConfigError:
@@ -46,7 +51,13 @@ class Fields:
         value = self.get(key, default)
         if not isinstance(value, Mapping):
             raise self.error(key, f"must be an object, not {value!r}")
-        return Fields(value, self.source, f"{self.prefix}{key}.")
+        section = Fields(value, self.source, f"{self.prefix}{key}.")
+        section.consulted = self.consulted
+        return section
+
+    def ignore(self, *keys: str) -> None:
+        """Mark keys that are known not to affect the result."""
+        self.consulted.update(self.prefix + key for key in keys)
 
     def integer(self, key: str, default: int = _REQUIRED, *, minimum: int = 1) -> int:
         return self._as_integer(key, self.get(key, default), minimum)

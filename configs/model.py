@@ -1,0 +1,38 @@
+"""A whole language model: its family, its decoder and, if it sees, its tower."""
+
+from dataclasses import dataclass
+
+from zoo.configs.decoder import DecoderConfig
+from zoo.configs.vision import VisionConfig
+from zoo.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class MediaTokens:
+    """Ids of the placeholders that features replace, and of the pair of tokens around them."""
+
+    image: int
+    video: int
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """`family` is the `model_type` of the family's published checkpoints."""
+
+    family: str
+    decoder: DecoderConfig
+    vision: VisionConfig | None = None
+    media_tokens: MediaTokens | None = None
+
+    def __post_init__(self) -> None:
+        if self.vision is None:
+            return
+        if self.media_tokens is None:
+            raise ConfigError("a model with a vision tower needs media_tokens")
+        if self.vision.out_width != self.decoder.width:
+            raise ConfigError(
+                f"the tower's features are {self.vision.out_width} wide (out_hidden_size), "
+                f"but the decoder is {self.decoder.width} wide"
+            )

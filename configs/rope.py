@@ -1,0 +1,46 @@
+"""Rotary position embeddings: which channels turn, how fast, and by which position axis."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class LinearScaling:
+    factor: float
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    """Pairs that turn fewer than `slow_turns` times in the original context are slowed by `factor`."""
+
+    factor: float
+    original_context: int
+    magnitude: float
+    fast_turns: float = 32.0
+    slow_turns: float = 1.0
+    truncate: bool = True
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    original_context: int
+    fast_turns: float
+    slow_turns: float
+
+
+RopeScaling = LinearScaling | YarnScaling | Llama3Scaling
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    """`sections` counts the channel pairs driven by (time, height, width); without it, time drives all.
+
+    The pairs are dealt out in turn ("interleaved") or in three runs ("sectioned").
+    """
+
+    dim: int
+    theta: float = 10_000.0
+    scaling: RopeScaling | None = None
+    sections: tuple[int, ...] | None = None
+    layout: Literal["interleaved", "sectioned"] = "interleaved"

@@ -1,0 +1,54 @@
+"""The vision tower: a transformer over patches, whose output is merged into decoder-sized tokens."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from zoo.errors import ConfigError
+
+Activation = Literal["gelu", "gelu_tanh", "silu"]
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    """`position_table` is the side of a square table of learnt positions, resampled to each picture.
+
+    With a `window` (its side, in patches), only `full_attention_blocks` see the whole picture.
+    After each of `deepstack_blocks`, an extra merger makes features that are added to an early decoder layer.
+    """
+
+    depth: int
+    width: int
+    heads: int
+    mlp_width: int
+    out_width: int
+    patch_size: int = 16
+    temporal_patch_size: int = 2
+    merge_size: int = 2
+    norm: Literal["layer", "rms"] = "layer"
+    activation: Activation = "gelu_tanh"
+    gated_mlp: bool = False
+    patch_bias: bool = True
+    position_table: int | None = 48
+    rope_theta: float = 10_000.0
+    window: int | None = None
+    full_attention_blocks: tuple[int, ...] = ()
+    deepstack_blocks: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.width % (4 * self.heads):
+            raise ConfigError(f"the tower's width {self.width} must be a multiple of 4 times its {self.heads} heads")
+        for block in self.full_attention_blocks + self.deepstack_blocks:
+            if block >= self.depth:
+                raise ConfigError(f"the tower has {self.depth} blocks, but its config names block {block}")
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def patches_per_token(self) -> int:
+        return self.merge_size**2
+
+    @property
+    def merged_width(self) -> int:
+        return self.width * self.patches_per_token

@@ -1,0 +1,117 @@
+"""Softmax attention, in memory linear in the number of keys."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from zoo.layers.kernels import cudnn_attention
+from zoo.layers.kernels.dispatch import on_cpu, with_gradient_of
+from zoo.layers.linear import contract
+
+# Scores held at once. A CPU does best when they stay in its cache; an accelerator needs large steps.
+_CPU_SCORES, _ACCELERATOR_SCORES = 2**22, 2**27
+_FEWEST_QUERIES = 32
+
+
+def attend(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    key_counts: jax.Array,
+    query_starts: jax.Array | None = None,
+    *,
+    window: int | None = None,
+    scale: float | None = None,
+) -> jax.Array:
+    """queries [batch, q, heads, dim], keys and values [batch, k, kv heads, dim] -> [batch, q, heads, value dim].
+
+    Row b sees its first `key_counts[b]` keys. With `query_starts` [batch] attention is causal, query i standing
+    at key `query_starts[b] + i`.
+    """
+    scale = queries.shape[-1] ** -0.5 if scale is None else scale
+    run = functools.partial(plain_attend, window=window, scale=scale)
+    if cudnn_attention.supports(queries, values):
+        run = with_gradient_of(run, functools.partial(_fused_attend, window=window, scale=scale))  # type: ignore[assignment]
+    return run(queries, keys.astype(queries.dtype), values.astype(queries.dtype), key_counts, query_starts)
+
+
+def plain_attend(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    key_counts: jax.Array,
+    query_starts: jax.Array | None,
+    *,
+    window: int | None,
+    scale: float,
+) -> jax.Array:
+    batch, _, heads, dim = queries.shape
+    key_length, kv_heads = keys.shape[1:3]
+
+    def attend_block(block: jax.Array, first: jax.Array | int) -> jax.Array:
+        length = block.shape[1]
+        grouped = block.reshape(batch, length, kv_heads, heads // kv_heads, dim)
+        scores = contract("bqhgd,bkhd->bhgqk", grouped, keys, jnp.float32) * scale
+        visible = _visible(key_counts, query_starts, first + jnp.arange(length), key_length, window)
+        # Not -inf: a padding row sees no key at all, and must stay finite.
+        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -1e30), axis=-1)
+        mixed = contract("bhgqk,bkhd->bqhgd", weights.astype(values.dtype), values)
+        return mixed.reshape(batch, length, heads, -1)
+
+    budget = _CPU_SCORES if on_cpu() else _ACCELERATOR_SCORES
+    return _by_query_blocks(attend_block, queries, budget // (batch * heads * key_length))
+
+
+def _fused_attend(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    key_counts: jax.Array,
+    query_starts: jax.Array | None,
+    *,
+    window: int | None,
+    scale: float,
+) -> jax.Array:
+    if query_starts is None:
+        return cudnn_attention.attend(queries, keys, values, key_counts, None, scale)
+    batch, key_length = keys.shape[:2]
+
+    def attend_block(block: jax.Array, first: jax.Array | int) -> jax.Array:
+        # cuDNN's own causal mask cannot start at a position that is data, so it gets an explicit one.
+        visible = _visible(key_counts, query_starts, first + jnp.arange(block.shape[1]), key_length, window)
+        reached = jnp.minimum(key_counts, query_starts + first + block.shape[1])
+        return cudnn_attention.attend(block, keys, values, reached, visible, scale)
+
+    return _by_query_blocks(attend_block, queries, _ACCELERATOR_SCORES // (batch * key_length))
+
+
+def _visible(
+    key_counts: jax.Array, query_starts: jax.Array | None, query_indices: jax.Array, key_length: int, window: int | None
+) -> jax.Array:
+    """[batch, queries or 1, keys]"""
+    key_indices = jnp.arange(key_length)
+    visible = key_indices < key_counts[:, None, None]
+    if query_starts is None:
+        return visible
+    distance = (query_starts[:, None] + query_indices)[..., None] - key_indices
+    visible &= distance >= 0
+    return visible if window is None else visible & (distance < window)
+
+
+def _by_query_blocks(
+    attend_block: Callable[[jax.Array, jax.Array | int], jax.Array], queries: jax.Array, most: int
+) -> jax.Array:
+    batch, length, heads, dim = queries.shape
+    most = max(most, _FEWEST_QUERIES)
+    if length <= most:
+        return attend_block(queries, 0)
+    size = 1 << (most.bit_length() - 1)
+    count = -(-length // size)
+    padded = jnp.pad(queries, ((0, 0), (0, count * size - length), (0, 0), (0, 0)))
+    blocks = padded.reshape(batch, count, size, heads, dim).swapaxes(0, 1)
+    # Rematerialised, so that a gradient does not keep every block's scores either.
+    mixed = lax.map(jax.checkpoint(lambda pair: attend_block(*pair)), (blocks, jnp.arange(count) * size))
+    return mixed.swapaxes(0, 1).reshape(batch, count * size, heads, -1)[:, :length]

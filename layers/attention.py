@@ -1,0 +1,55 @@
+"""Causal grouped-query attention, with optional output gate, q/k norm, biases and sliding window."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from zoo.configs.decoder import AttentionConfig, NormConfig
+from zoo.layers.attend import attend
+from zoo.layers.linear import Linear
+from zoo.layers.norms import RmsNorm
+from zoo.layers.span import Span
+
+
+class KeyValues(NamedTuple):
+    """Both [batch, capacity, kv heads, head dim]. Slots past a row's length are never read."""
+
+    keys: jax.Array
+    values: jax.Array
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: AttentionConfig, width: int, norm: NormConfig) -> None:
+        self.config = config
+        inner, kv_inner = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        segments = {"query": inner * (2 if config.gated else 1), "key": kv_inner, "value": kv_inner}
+        self.qkv = Linear(width, segments, ("heads", "embed"), bias=config.qkv_bias)
+        self.query_norm = RmsNorm(config.head_dim, norm) if config.qk_norm else None
+        self.key_norm = RmsNorm(config.head_dim, norm) if config.qk_norm else None
+        self.out = Linear(inner, width, ("embed", "heads"), bias=config.out_bias)
+
+    @staticmethod
+    def empty_state(config: AttentionConfig, batch: int, capacity: int, dtype: DTypeLike) -> KeyValues:
+        shape = (batch, capacity, config.kv_heads, config.head_dim)
+        return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+    def __call__(self, x: jax.Array, span: Span, state: KeyValues | None) -> tuple[jax.Array, KeyValues | None]:
+        """[batch, length, width] -> the same, and the state with these tokens appended."""
+        config = self.config
+        batch, length, _ = x.shape
+        queries, keys, values = self.qkv.split(x)
+        # A gated head holds its query channels and then its gate channels.
+        queries, gates = jnp.split(queries.reshape(batch, length, config.heads, -1), [config.head_dim], axis=-1)
+        keys, values = (part.reshape(batch, length, config.kv_heads, -1) for part in (keys, values))
+        if self.query_norm is not None and self.key_norm is not None:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        queries, keys = span.rotation.apply(queries), span.rotation.apply(keys)
+        if state is not None:
+            keys, values = state = KeyValues(span.append(state.keys, keys), span.append(state.values, values))
+        mixed = attend(queries, keys, values, span.starts + span.counts, span.starts, window=config.window)
+        if config.gated:
+            mixed = (mixed * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(x.dtype)
+        return self.out(mixed.reshape(batch, length, -1)), state

@@ -1,0 +1,49 @@
+"""One decoder layer: a mixer and a feed-forward, each behind a norm and inside a residual connection."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+
+from zoo.configs.decoder import AttentionConfig, BlockConfig, DeltaNetConfig, MlpConfig, MoeConfig, NormConfig
+from zoo.layers.attention import Attention, KeyValues
+from zoo.layers.delta_net import GatedDeltaNet, RecurrentState
+from zoo.layers.mlp import GatedMlp
+from zoo.layers.moe import MixtureOfExperts
+from zoo.layers.norms import RmsNorm
+from zoo.layers.router import Routing
+from zoo.layers.span import Span
+
+LayerState = KeyValues | RecurrentState
+
+MIXERS: dict[type, Any] = {AttentionConfig: Attention, DeltaNetConfig: GatedDeltaNet}
+FEED_FORWARDS: dict[type, Any] = {MlpConfig: GatedMlp, MoeConfig: MixtureOfExperts}
+
+
+class Block(nnx.Module):
+    def __init__(self, config: BlockConfig, width: int, norm: NormConfig) -> None:
+        self.mixer_norm = RmsNorm(width, norm)
+        self.mixer = MIXERS[type(config.mixer)](config.mixer, width, norm)
+        self.feed_forward_norm = RmsNorm(width, norm)
+        self.feed_forward = FEED_FORWARDS[type(config.feed_forward)](config.feed_forward, width)
+
+    def __call__(
+        self, x: jax.Array, span: Span, state: LayerState | None
+    ) -> tuple[jax.Array, LayerState | None, Routing | None]:
+        """[batch, length, width] -> the same, the new state, and the routing if the layer has experts."""
+        x, state = self.mix(x, span, state)
+        routing = self.route(x)
+        return self.feed(x, routing), state, routing
+
+    def mix(self, x: jax.Array, span: Span, state: LayerState | None) -> tuple[jax.Array, LayerState | None]:
+        mixed, new_state = self.mixer(self.mixer_norm(x), span, state)
+        return x + mixed, None if state is None else new_state
+
+    def route(self, x: jax.Array) -> Routing | None:
+        if not isinstance(self.feed_forward, MixtureOfExperts):
+            return None
+        return self.feed_forward.router(self.feed_forward_norm(x))
+
+    def feed(self, x: jax.Array, routing: Routing | None) -> jax.Array:
+        normed = self.feed_forward_norm(x)
+        return x + (self.feed_forward(normed) if routing is None else self.feed_forward(normed, routing))

@@ -1,0 +1,79 @@
+"""Gated DeltaNet: linear attention whose state has a fixed size."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from zoo.configs.decoder import DeltaNetConfig, NormConfig
+from zoo.layers.delta_rule import delta_rule
+from zoo.layers.linear import Linear
+from zoo.layers.norms import RmsNorm, l2_normalize
+from zoo.layers.short_conv import ShortConv
+from zoo.layers.span import Span
+from zoo.layers.weights import weight
+
+
+class RecurrentState(NamedTuple):
+    """`conv_tail` [batch, kernel - 1, channels]; `memory` [batch, heads, key dim, value dim], float32."""
+
+    conv_tail: jax.Array
+    memory: jax.Array
+
+
+def _log_rates(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.log(jax.random.uniform(key, shape, minval=1, maxval=16))
+
+
+def _step_biases(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Steps of 0.001 to 0.1 after softplus, so that heads remember over many time scales."""
+    return jnp.log(jnp.expm1(10 ** jax.random.uniform(key, shape, minval=-3, maxval=-1)))
+
+
+class GatedDeltaNet(nnx.Module):
+    def __init__(self, config: DeltaNetConfig, width: int, norm: NormConfig) -> None:
+        self.config = config
+        heads, inner = config.value_heads, config.value_heads * config.value_dim
+        segments = {"qkv": config.conv_channels, "gate": inner, "beta": heads, "step": heads}
+        self.inputs = Linear(width, segments, ("heads", "embed"))
+        self.conv = ShortConv(config.conv_channels, config.conv_kernel)
+        self.log_rate = weight((heads,), ("heads",), _log_rates, precise=True)
+        self.step_bias = weight((heads,), ("heads",), _step_biases, precise=True)
+        # This gain is plain even in models whose other norms are zero-centred.
+        self.norm = RmsNorm(config.value_dim, NormConfig(norm.eps))
+        self.out = Linear(inner, width, ("embed", "heads"))
+
+    @staticmethod
+    def empty_state(config: DeltaNetConfig, batch: int, capacity: int, dtype: DTypeLike) -> RecurrentState:
+        return RecurrentState(
+            jnp.zeros((batch, config.conv_kernel - 1, config.conv_channels), dtype),
+            jnp.zeros((batch, config.value_heads, config.key_dim, config.value_dim), jnp.float32),
+        )
+
+    def __call__(self, x: jax.Array, span: Span, state: RecurrentState | None) -> tuple[jax.Array, RecurrentState]:
+        """[batch, length, width] -> the same, and the state after the real tokens."""
+        config = self.config
+        batch, length, _ = x.shape
+        if state is None:
+            state = self.empty_state(config, batch, length, x.dtype)
+        qkv, gates, beta, step = self.inputs.split(x)
+        qkv, conv_tail = self.conv(qkv, state.conv_tail, span.counts)
+        key_width = config.key_heads * config.key_dim
+        queries, keys, values = jnp.split(qkv, [key_width, 2 * key_width], axis=-1)
+        queries, keys = (l2_normalize(part.reshape(batch, length, config.key_heads, -1)) for part in (queries, keys))
+        values = values.reshape(batch, length, config.value_heads, -1).astype(x.dtype)
+
+        valid = span.valid(length)[..., None]
+        log_decay = -jnp.exp(self.log_rate[...]) * jax.nn.softplus(step.astype(jnp.float32) + self.step_bias[...])
+        mixed, memory = delta_rule(
+            queries * config.key_dim**-0.5,
+            keys,
+            values,
+            jnp.where(valid, log_decay, 0),
+            jnp.where(valid, jax.nn.sigmoid(beta.astype(jnp.float32)), 0),
+            state.memory,
+        )
+        gated = self.norm(mixed).reshape(batch, length, -1) * jax.nn.silu(gates.astype(jnp.float32))
+        return self.out(gated.astype(x.dtype)), RecurrentState(conv_tail, memory)

@@ -1,0 +1,128 @@
+"""The gated delta rule, token by token and in chunks.
+
+For each head, with a float32 state S [key, value]:  S <- exp(g) S;  S <- S + beta k (v - S'k)';  out = S'q.
+A token with g = 0 and beta = 0 leaves the state as it was, which is how padding passes through.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from zoo.layers.kernels import delta_scan
+from zoo.layers.kernels.dispatch import with_gradient_of
+from zoo.layers.linear import contract, precision_for
+
+CHUNK = 64
+
+
+def delta_rule(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, log_decay: jax.Array, beta: jax.Array, state: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns outputs [batch, length, heads, value dim] and the last state.
+
+    queries, keys [batch, length, key heads, key dim]; values [batch, length, heads, value dim];
+    log_decay, beta [batch, length, heads], float32; state [batch, heads, key dim, value dim], float32.
+    Neighbouring heads share a key head. Products take their operands in the type of `values`.
+    """
+    rule = recurrent_delta_rule if values.shape[1] == 1 else chunked_delta_rule
+    return rule(queries, keys, values, log_decay, beta, state)
+
+
+def recurrent_delta_rule(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, log_decay: jax.Array, beta: jax.Array, state: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    def step(state: jax.Array, token: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        query, key, value, log_decay, beta = token
+        state = state * jnp.exp(log_decay)[..., None, None]
+        # Both reads use the old state, so that one pass over it serves them.
+        recalled, read = jnp.sum(state * key[..., None], axis=-2), jnp.sum(state * query[..., None], axis=-2)
+        update = beta[..., None] * (value - recalled)
+        output = read + jnp.sum(query * key, axis=-1, keepdims=True) * update
+        return state + key[..., None] * update[..., None, :], output
+
+    queries, keys = (jnp.repeat(x, values.shape[2] // x.shape[2], axis=2) for x in (queries, keys))
+    tokens = [x.astype(jnp.float32).swapaxes(0, 1) for x in (queries, keys, values, log_decay, beta)]
+    state, outputs = lax.scan(step, state, tokens, unroll=values.shape[1] == 1)
+    return outputs.swapaxes(0, 1).astype(values.dtype), state
+
+
+def chunked_delta_rule(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, log_decay: jax.Array, beta: jax.Array, state: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Solves all chunks' inner dependencies at once, which leaves one sequential step for each chunk."""
+    batch, length, heads, _ = values.shape
+    dtype, group = values.dtype, heads // keys.shape[2]
+    queries, keys, values, log_decay, beta = map(
+        _to_chunks, (queries.astype(dtype), keys.astype(dtype), values, log_decay, beta)
+    )
+
+    def per_head(x: jax.Array) -> jax.Array:
+        return jnp.repeat(x, group, axis=1)
+
+    decay = _decay_between(log_decay)
+    from_start, to_end = jnp.exp(jnp.cumsum(log_decay, axis=-1)), decay[..., -1, :]
+    key_overlap = per_head(contract("...id,...jd->...ij", keys, keys, jnp.float32))
+    query_overlap = per_head(contract("...id,...jd->...ij", queries, keys, jnp.float32))
+    solve = _invert_unit_lower(beta[..., None] * key_overlap * decay, precision_for(dtype)) * beta[..., None, :]
+    queries, keys = per_head(queries), per_head(keys)
+    chunks = delta_scan.Chunks(
+        queries=(queries * from_start[..., None]).astype(dtype),
+        recall_keys=(keys * from_start[..., None]).astype(dtype),
+        write_keys=(keys * to_end[..., None]).astype(dtype),
+        values=values,
+        solve=solve.astype(dtype),
+        read=(query_overlap * decay).astype(dtype),
+        decay=from_start[..., -1],
+    )
+    scan = with_gradient_of(scan_chunks, delta_scan.scan_chunks) if delta_scan.supports(chunks) else scan_chunks
+    outputs, state = scan(chunks, state)
+    return outputs.reshape(batch, heads, -1, outputs.shape[-1]).swapaxes(1, 2)[:, :length], state
+
+
+def scan_chunks(chunks: delta_scan.Chunks, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Carries the state through the chunks. Outputs are [batch, heads, chunks, chunk, value dim]."""
+    dtype = chunks.values.dtype
+    matmul = functools.partial(contract, "...ij,...jk->...ik", out_dtype=jnp.float32)
+
+    def step(state: jax.Array, chunk: delta_scan.Chunks) -> tuple[jax.Array, jax.Array]:
+        updates = matmul(chunk.solve, chunk.values - matmul(chunk.recall_keys, state))
+        outputs = matmul(chunk.queries, state) + matmul(chunk.read, updates)
+        state = state * chunk.decay[..., None, None] + matmul(chunk.write_keys.swapaxes(-1, -2), updates)
+        return state, outputs.astype(dtype)
+
+    state, outputs = lax.scan(step, state, jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), chunks))
+    return jnp.moveaxis(outputs, 0, 2), state
+
+
+def _to_chunks(x: jax.Array) -> jax.Array:
+    """[batch, length, heads, ...] -> [batch, heads, chunks, chunk, ...]"""
+    x = jnp.pad(x, [(0, -x.shape[1] % CHUNK if axis == 1 else 0) for axis in range(x.ndim)])
+    return jnp.moveaxis(x.reshape(len(x), -1, CHUNK, *x.shape[2:]), 3, 1)
+
+
+def _decay_between(log_decay: jax.Array) -> jax.Array:
+    """[..., chunk] -> [..., chunk, chunk]: what is left at token i of something written at token j <= i, else 0."""
+    total = jnp.cumsum(log_decay, axis=-1)
+    # Subtract and mask before exp: the other order overflows, in the gradient too.
+    return jnp.exp(jnp.where(np.tri(CHUNK, dtype=bool), total[..., :, None] - total[..., None, :], -jnp.inf))
+
+
+def _invert_unit_lower(matrix: jax.Array, precision: lax.Precision) -> jax.Array:
+    """The inverse of I plus the part of [..., n, n] below the diagonal, for n a power of two.
+
+    Joins the inverses of ever larger diagonal blocks. Unlike a power series, whose terms reach 1e17 when one key
+    repeats, every intermediate value here is an entry of the result.
+    """
+    size = matrix.shape[-1]
+    row, column = np.indices((size, size))
+
+    def joining(block: int) -> jax.Array:
+        return jnp.where((row // block == column // block + 1) & (row // block % 2 == 1), matrix, 0)
+
+    inverse = jnp.eye(size, dtype=matrix.dtype) - joining(1)
+    for level in range(1, size.bit_length() - 1):
+        inverse -= jnp.matmul(jnp.matmul(inverse, joining(2**level), precision=precision), inverse, precision=precision)
+    return inverse

@@ -1,0 +1,53 @@
+"""Which device a traced function will run on, and whether it may use that device's fast paths."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+Result = TypeVar("Result")
+
+# A JAX context is part of every jit cache key, so switching it never reuses a program of the other kind.
+_enabled = jax.make_user_context(default_value=os.environ.get("ZOO_KERNELS") != "0")
+
+
+@contextlib.contextmanager
+def use_kernels(enabled: bool) -> Iterator[None]:
+    """Allow or forbid the fast paths in this thread. ZOO_KERNELS=0 forbids them by default."""
+    with _enabled(enabled):
+        yield
+
+
+def target_device() -> Any:
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.local_devices(backend=device)[0] if device is None or isinstance(device, str) else device
+
+
+def on_cpu() -> bool:
+    return bool(target_device().platform == "cpu")
+
+
+def cuda_generation() -> int:
+    """The major compute capability (8 for Ampere, 9 for Hopper), or 0 if the device is no NVIDIA GPU."""
+    device = target_device()
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return int(major) if device.platform == "gpu" and major.isdigit() else 0
+
+
+def kernel_generation(dtype: DTypeLike) -> int:
+    """`cuda_generation` if a kernel may serve operands of this type, else 0."""
+    return cuda_generation() if _enabled.value and jnp.dtype(dtype).itemsize == 2 else 0
+
+
+def with_gradient_of(plain: Callable[..., Result], fast: Callable[..., Result]) -> Callable[..., Result]:
+    """`fast`, differentiated as `plain`. Both take the same arrays."""
+    function = jax.custom_vjp(fast)
+    function.defvjp(
+        lambda *arrays: (fast(*arrays), arrays),
+        lambda arrays, cotangent: jax.vjp(plain, *arrays)[1](cotangent),
+    )
+    return function

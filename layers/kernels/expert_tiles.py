@@ -1,0 +1,86 @@
+"""Tiles of tokens through their experts on Hopper: two grouped matmuls, with SwiGLU fused into the first."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from zoo.layers.kernels import mosaic
+from zoo.layers.mlp import swiglu
+
+SMALLEST_TILE = 64
+_DEPTH = 64
+TUNE = {"up": (64, 3), "down": (128, 3)}
+
+
+def supports(x: jax.Array, down: jax.Array) -> bool:
+    _, width, inner = down.shape
+    return mosaic.available(x.dtype) and down.dtype == x.dtype and width % 128 == 0 and inner % 128 == 0
+
+
+def run_tiles(tiles: jax.Array, owners: jax.Array, used: jax.Array, gate_up: jax.Array, down: jax.Array) -> jax.Array:
+    """As `zoo.layers.experts.run_tiles`. Unused tiles are neither read nor written."""
+    hidden = _grouped_matmul(tiles, owners, used, gate_up, 2, swiglu, *TUNE["up"])
+    return _grouped_matmul(hidden, owners, used, down, 1, lambda product: product, *TUNE["down"])
+
+
+def _grouped_matmul(
+    tiles: jax.Array,
+    owners: jax.Array,
+    used: jax.Array,
+    bank: jax.Array,
+    segments: int,
+    combine: Callable[..., jax.Array],
+    columns: int,
+    stages: int,
+) -> jax.Array:
+    """`combine` of each tile's products with the segments of its owner's matrix.
+
+    tiles [tiles, size, in], bank [experts, segments * out, in] -> [tiles, size, out].
+    """
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    count, size, inputs = tiles.shape
+    outputs = bank.shape[1] // segments
+    blocks = outputs // columns
+
+    def body(tiles: Any, owners: Any, used: Any, bank: Any, results: Any) -> None:
+        # Neighbouring blocks share a tile or an expert, so most of their reads hit the L2 cache.
+        tile, block = lax.div(lax.axis_index("work"), blocks), lax.rem(lax.axis_index("work"), blocks)
+
+        def multiply(*totals: Any) -> jax.Array:
+            def step(_: Any, rows: Any, *matrices: Any) -> None:
+                for total, matrix in zip(totals, matrices, strict=True):
+                    plgpu.wgmma(total, rows, matrix.transpose((1, 0)))
+                plgpu.wgmma_wait(segments)
+
+            def segment_spec(segment: int) -> Any:
+                return plgpu.BlockSpec((columns, _DEPTH), lambda k: (segment * blocks + block, k), delay_release=1)
+
+            plgpu.emit_pipeline(
+                step,
+                grid=(inputs // _DEPTH,),
+                in_specs=[
+                    plgpu.BlockSpec((size, _DEPTH), lambda k: (0, k), delay_release=1),
+                    *map(segment_spec, range(segments)),
+                ],
+                max_concurrent_steps=stages,
+            )(tiles.at[tile], *[bank.at[owners[tile]]] * segments)
+            return combine(*(total[...] for total in totals))
+
+        @pl.when(tile < used[0])
+        def _() -> None:
+            result = pl.run_scoped(multiply, *[plgpu.ACC((size, columns))] * segments)
+
+            def store(buffer: Any) -> None:
+                buffer[...] = result.astype(buffer.dtype)
+                plgpu.commit_smem()
+                plgpu.copy_smem_to_gmem(buffer, results.at[tile, :, pl.ds(block * columns, columns)])
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+            pl.run_scoped(store, plgpu.SMEM((size, columns), results.dtype))
+
+    out_type = jax.ShapeDtypeStruct((count, size, outputs), tiles.dtype)
+    return mosaic.launch(body, out_type, {"work": count * blocks})(tiles, owners, used.reshape(1), bank)

@@ -1,0 +1,29 @@
+"""What the Hopper kernels share. Pallas is imported on first use: it is slow to load and most runs never need it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+
+from zoo.layers.kernels.dispatch import kernel_generation
+
+
+def available(dtype: DTypeLike) -> bool:
+    return kernel_generation(dtype) == 9
+
+
+def launch(body: Callable[..., None], out_type: Any, grid: dict[str, int], **options: Any) -> Callable[..., Any]:
+    """A function of arrays that runs `body` on references to them, once for each point of the named grid."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    kernel = plgpu.kernel(
+        body,
+        out_type=out_type,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
+        **options,
+    )
+    # A batching rule that does not depend on what Pallas can batch.
+    return jax.custom_batching.sequential_vmap(kernel)

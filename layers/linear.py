@@ -1,0 +1,79 @@
+"""Projections and embeddings, over the one contraction helper."""
+
+import itertools
+import math
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+
+from zoo.layers.kernels.dispatch import on_cpu
+from zoo.layers.weights import weight, zeros
+
+
+def precision_for(dtype: DTypeLike) -> lax.Precision:
+    """GPUs and TPUs round the operands of a float32 product unless told not to."""
+    return lax.Precision.HIGHEST if jnp.dtype(dtype).itemsize >= 4 else lax.Precision.DEFAULT
+
+
+def contract(subscripts: str, left: jax.Array, right: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
+    """An einsum of two arrays in the type of `left`, accumulated in float32."""
+    out_dtype = out_dtype or left.dtype
+    product = jnp.einsum(
+        subscripts,
+        left,
+        right.astype(left.dtype),
+        precision=precision_for(left.dtype),
+        preferred_element_type=jnp.float32 if on_cpu() else out_dtype,
+    )
+    return product.astype(out_dtype)
+
+
+def project(x: jax.Array, matrix: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
+    """[..., in] times the transpose of [out, in]."""
+    rows = x.reshape(-1, x.shape[-1])
+    count = len(rows)
+    if count == 1 and x.dtype.itemsize == 2 and on_cpu():
+        # For a single row XLA widens the whole matrix first, which is seven times slower than two rows.
+        rows = jnp.pad(rows, ((0, 1), (0, 0)))
+    return contract("ri,oi->ro", rows, matrix, out_dtype)[:count].reshape(*x.shape[:-1], len(matrix))
+
+
+class Linear(nnx.Module):
+    """`outputs` is a width, or the named widths of several projections that are fused because they share an input."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int | Mapping[str, int],
+        axes: tuple[str | None, str | None],
+        *,
+        bias: bool = False,
+    ) -> None:
+        segments = None if isinstance(outputs, int) else outputs
+        width = outputs if isinstance(outputs, int) else sum(outputs.values())
+        self.weight = weight((width, inputs), axes, segments=segments)
+        self.bias = weight((width,), axes[:1], zeros, segments=segments) if bias else None
+
+    def __call__(self, x: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
+        """[..., in] -> [..., out]"""
+        y = project(x, self.weight[...], out_dtype)
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+    def split(self, x: jax.Array) -> list[jax.Array]:
+        """[..., in] -> one [..., width] for each segment."""
+        ends = list(itertools.accumulate(width for _, width in self.weight.segments))
+        return jnp.split(self(x), ends[:-1], axis=-1)
+
+
+class Embedding(nnx.Module):
+    def __init__(self, rows: int, width: int, row_axis: str | None = "vocab") -> None:
+        self.weight = weight((rows, width), (row_axis, "embed"))
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        """[...] -> [..., width]. An id outside the table gives NaN, never another row."""
+        table = self.weight[...]
+        return table.at[ids].get(mode="fill", fill_value=math.nan, wrap_negative_indices=False)

@@ -1,0 +1,43 @@
+"""Dense feed-forward layers."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from zoo.configs.decoder import MlpConfig
+from zoo.configs.vision import Activation
+from zoo.layers.linear import Linear
+
+ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "silu": jax.nn.silu,
+}
+
+
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)
+
+
+class GatedMlp(nnx.Module):
+    def __init__(self, config: MlpConfig, width: int) -> None:
+        self.gate_up = Linear(width, {"gate": config.width, "up": config.width}, ("mlp", "embed"), bias=config.bias)
+        self.down = Linear(config.width, width, ("embed", "mlp"), bias=config.bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[..., width] -> the same"""
+        return self.down(swiglu(*self.gate_up.split(x)))
+
+
+class Mlp(nnx.Module):
+    def __init__(self, inputs: int, hidden: int, outputs: int, activation: Activation) -> None:
+        self.activation = activation
+        self.up = Linear(inputs, hidden, ("mlp", "embed"), bias=True)
+        self.down = Linear(hidden, outputs, ("embed", "mlp"), bias=True)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[..., inputs] -> [..., outputs]"""
+        return self.down(ACTIVATIONS[self.activation](self.up(x).astype(jnp.float32)).astype(x.dtype))

@@ -1,0 +1,38 @@
+"""Norms over the last axis. Statistics and gains are float32 in every mode."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from zoo.configs.decoder import NormConfig
+from zoo.layers.weights import ones, weight, zeros
+
+
+def l2_normalize(x: jax.Array, eps: float = 1e-6) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return wide * lax.rsqrt(jnp.sum(wide * wide, axis=-1, keepdims=True) + eps)
+
+
+class RmsNorm(nnx.Module):
+    def __init__(self, width: int, config: NormConfig) -> None:
+        self.config = config
+        self.weight = weight((width,), (None,), zeros if config.zero_centered else ones, precise=True)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        gain = 1 + self.weight[...] if self.config.zero_centered else self.weight[...]
+        return (wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.config.eps) * gain).astype(
+            x.dtype
+        )
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int, eps: float = 1e-6) -> None:
+        self.eps = eps
+        self.weight = weight((width,), (None,), ones, precise=True)
+        self.bias = weight((width,), (None,), zeros, precise=True)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        standard = jax.nn.standardize(x.astype(jnp.float32), epsilon=self.eps, algorithm="stable")
+        return (standard * self.weight[...] + self.bias[...]).astype(x.dtype)

@@ -1,0 +1,50 @@
+"""Choosing experts. Scores are float32 in every mode."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from zoo.configs.decoder import MoeConfig
+from zoo.layers.kernels.dispatch import cuda_generation
+from zoo.layers.linear import project
+from zoo.layers.weights import weight
+
+
+class Routing(NamedTuple):
+    """Each token's experts and their float32 weights, both [..., top k]."""
+
+    ids: jax.Array
+    weights: jax.Array
+
+
+def top_k_by_rank(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """As `lax.top_k`, by counting the scores that beat each one: two small GPU kernels in place of a sort."""
+    index = jnp.arange(scores.shape[-1])
+    own, other = scores[..., :, None], scores[..., None, :]
+    ranks = jnp.sum((other > own) | ((other == own) & (index < index[:, None])), axis=-1)
+    placed = ranks[..., None, :] == jnp.arange(k)[:, None]
+    # A maximum, not a sum: NaN scores all rank first, and the id must still be a real expert's.
+    return jnp.sum(jnp.where(placed, other, 0), axis=-1), jnp.max(jnp.where(placed, index, 0), axis=-1)
+
+
+def top_k(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    return top_k_by_rank(scores, k) if cuda_generation() else lax.top_k(scores, k)
+
+
+class Router(nnx.Module):
+    def __init__(self, config: MoeConfig, width: int) -> None:
+        self.config = config
+        self.weight = weight((config.experts, width), (None, "embed"))
+
+    def __call__(self, x: jax.Array) -> Routing:
+        """From [..., width]."""
+        logits = project(x, self.weight[...], jnp.float32)
+        chosen, ids = top_k(logits, self.config.top_k)
+        if self.config.normalize:
+            # The first choice is the largest, which saves softmax its search for the maximum.
+            shares = jnp.exp(chosen - lax.stop_gradient(chosen[..., :1]))
+            return Routing(ids, shares / jnp.sum(shares, axis=-1, keepdims=True))
+        return Routing(ids, jnp.exp(chosen - jax.nn.logsumexp(logits, axis=-1, keepdims=True)))

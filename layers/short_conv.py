@@ -1,0 +1,31 @@
+"""The causal depthwise convolution in front of a linear-attention layer."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from zoo.layers.weights import fan_in_uniform, weight
+
+
+class ShortConv(nnx.Module):
+    def __init__(self, channels: int, kernel: int) -> None:
+        self.weight = weight((kernel, channels), (None, "heads"), _tap_uniform)
+
+    def __call__(self, x: jax.Array, tail: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """SiLU of the convolution of x [batch, length, channels], in float32, and the new tail.
+
+        `tail` [batch, kernel - 1, channels] holds the inputs before x. Row b has `counts[b]` real tokens.
+        """
+        taps = self.weight[...].astype(jnp.float32)
+        length, kept = x.shape[1], tail.shape[1]
+        history = jnp.concatenate([tail.astype(x.dtype), x], axis=1)
+        mixed = sum(history[:, shift : shift + length].astype(jnp.float32) * tap for shift, tap in enumerate(taps))
+        if length == 1:
+            new_tail = jnp.where(counts[:, None, None] > 0, history[:, 1:], history[:, :-1])
+        else:
+            new_tail = jnp.take_along_axis(history, (counts[:, None] + jnp.arange(kept))[..., None], axis=1)
+        return jax.nn.silu(mixed), new_tail.astype(tail.dtype)
+
+
+def _tap_uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return fan_in_uniform(key, shape[::-1]).T

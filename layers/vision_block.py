@@ -1,0 +1,79 @@
+"""The layers of a vision tower."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from zoo.configs.decoder import MlpConfig, NormConfig
+from zoo.configs.vision import VisionConfig
+from zoo.layers.linear import Linear
+from zoo.layers.mlp import GatedMlp, Mlp
+from zoo.layers.norms import LayerNorm, RmsNorm
+from zoo.layers.rope import Rotation
+from zoo.layers.weights import weight
+
+# Queries, keys and values [patches, heads, dim] -> [patches, heads, dim]. It decides who sees whom.
+PatchAttention = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+
+def _norm(config: VisionConfig, width: int) -> LayerNorm | RmsNorm:
+    return LayerNorm(width) if config.norm == "layer" else RmsNorm(width, NormConfig())
+
+
+class PositionTable(nnx.Module):
+    """A square table of learnt positions, resampled bilinearly with its corners on the picture's corners."""
+
+    def __init__(self, side: int, width: int) -> None:
+        self.side = side
+        self.weight = weight((side * side, width), (None, "embed"))
+
+    def __call__(self, coordinates: jax.Array, grid: jax.Array) -> jax.Array:
+        """Each patch's (row, column) [patches, 2] in a grid of [2] -> float32 [patches, width]."""
+        steps = jnp.maximum(grid - 1, 1)
+        before, remainder = jnp.divmod(coordinates * (self.side - 1), steps)
+        corners = ((before, 1 - remainder / steps), (jnp.minimum(before + 1, self.side - 1), remainder / steps))
+        terms = [
+            self.weight[...][rows[:, 0] * self.side + columns[:, 1]] * (row_shares[:, :1] * column_shares[:, 1:])
+            for rows, row_shares in corners
+            for columns, column_shares in corners
+        ]
+        return sum(terms[1:], terms[0])
+
+
+class VisionBlock(nnx.Module):
+    def __init__(self, config: VisionConfig) -> None:
+        width = config.width
+        self.heads = config.heads
+        self.attention_norm = _norm(config, width)
+        self.qkv = Linear(width, dict.fromkeys(("query", "key", "value"), width), ("heads", "embed"), bias=True)
+        self.out = Linear(width, width, ("embed", "heads"), bias=True)
+        self.mlp_norm = _norm(config, width)
+        self.mlp = (
+            GatedMlp(MlpConfig(config.mlp_width, bias=True), width)
+            if config.gated_mlp
+            else Mlp(width, config.mlp_width, width, config.activation)
+        )
+
+    def __call__(self, x: jax.Array, rotation: Rotation, attention: PatchAttention) -> jax.Array:
+        """[patches, width] -> the same"""
+        queries, keys, values = (
+            part.reshape(len(x), self.heads, -1) for part in self.qkv.split(self.attention_norm(x))
+        )
+        x += self.out(attention(rotation.apply(queries), rotation.apply(keys), values).reshape(x.shape))
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Merger(nnx.Module):
+    """Joins each square of neighbouring patches into one token. The norm acts on patches, or on the joined token."""
+
+    def __init__(self, config: VisionConfig, *, norm_joined: bool = False) -> None:
+        self.norm_width = config.merged_width if norm_joined else config.width
+        self.merged_width = config.merged_width
+        self.norm = _norm(config, self.norm_width)
+        self.mlp = Mlp(config.merged_width, config.merged_width, config.out_width, "gelu")
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[patches, width] -> [tokens, out width]"""
+        return self.mlp(self.norm(x.reshape(-1, self.norm_width)).reshape(-1, self.merged_width))
