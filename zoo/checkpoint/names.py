@@ -1,0 +1,121 @@
+"""Name tables: where each tensor of a checkpoint lies in our weights. They run both ways and change no value."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from flax import nnx
+
+from zoo.checkpoint.shards import Listing
+from zoo.errors import CheckpointError
+from zoo.layers.weights import Path, shape_of, weights_of
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The stored tensor `name`, with its axes put in `order` and reshaped, is `weight[region]`."""
+
+    name: str
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    region: tuple[int | slice, ...]
+    region_shape: tuple[int, ...]
+
+    def to_region(self, stored: np.ndarray) -> np.ndarray:
+        return stored.transpose(self.order).reshape(self.region_shape)
+
+    def from_weight(self, weight: np.ndarray) -> np.ndarray:
+        reordered = weight[self.region].reshape([self.shape[axis] for axis in self.order])
+        return reordered.transpose(np.argsort(self.order))
+
+
+class NameTable:
+    """The entries that fill each weight of `module`. Stored tensors that match `skipped` have no part in the model."""
+
+    def __init__(self, module: nnx.Module, skipped: str = "(?!)") -> None:
+        self.weights = weights_of(module)
+        self.entries: dict[Path, list[Entry]] = {path: [] for path in self.weights}
+        self.skipped = re.compile(skipped)
+
+    def add(
+        self,
+        name: str,
+        weight: str,
+        *,
+        segment: str | None = None,
+        expert: int | None = None,
+        shape: Sequence[int] | None = None,
+        order: Sequence[int] | None = None,
+    ) -> None:
+        """Map a tensor to the weight at a dotted path, or to one segment or expert of it.
+
+        The stored `shape` is needed only where it has other axes than the weight, not just another order.
+        """
+        path = _parse(weight)
+        described = self.weights[path]
+        region: list[int | slice] = [slice(0, size) for size in shape_of(described)]
+        if segment is not None:
+            names, widths = zip(*described.segments, strict=True)
+            start = sum(widths[: names.index(segment)])
+            region[max(len(region) - 2, 0)] = slice(start, start + widths[names.index(segment)])
+        if expert is not None:
+            region[0] = expert
+        region_shape = tuple(part.stop - part.start for part in region if isinstance(part, slice))
+        order = tuple(range(len(shape or region_shape)) if order is None else order)
+        shape = tuple(shape or (region_shape[order.index(axis)] for axis in range(len(order))))
+        self.entries[path].append(Entry(name, shape, order, tuple(region), region_shape))
+
+    def add_module(self, name: str, module: str, *, segment: str | None = None) -> None:
+        """Map the weight and the bias of a projection or norm, each if the config gives the module one."""
+        for leaf in ("weight", "bias"):
+            if _parse(f"{module}.{leaf}") in self.weights:
+                self.add(f"{name}.{leaf}", f"{module}.{leaf}", segment=segment)
+
+    def add_modules(self, stored_root: str, our_root: str, modules: dict[str, str]) -> None:
+        """`add_module` for each stored name -> our path, which may end in ":segment"."""
+        for name, target in modules.items():
+            module, _, segment = target.partition(":")
+            self.add_module(f"{stored_root}{name}", f"{our_root}{module}", segment=segment or None)
+
+    def keep(self, root: str) -> None:
+        """Forget every weight outside `params[root]`."""
+        self.weights = {path: weight for path, weight in self.weights.items() if path[0] == root}
+        self.entries = {path: self.entries[path] for path in self.weights}
+
+    def by_name(self) -> dict[str, Entry]:
+        return {entry.name: entry for entries in self.entries.values() for entry in entries}
+
+    def problems(self, listing: Listing) -> list[str]:
+        """Every way in which these tensors fail to fill each weight exactly once."""
+        expected = self.by_name()
+        unfilled = [
+            ".".join(map(str, path))
+            for path, weight in self.weights.items()
+            if sum(math.prod(entry.shape) for entry in self.entries[path]) != math.prod(shape_of(weight))
+        ]
+        misshapen = [
+            f"{name} is {list(shape)}, but the config gives {list(expected[name].shape)}"
+            for name, shape in listing.items()
+            if name in expected and shape is not None and shape != expected[name].shape
+        ]
+        kinds = {
+            "weights with no stored name": unfilled,
+            "missing tensors": [name for name in expected if name not in listing],
+            "unexpected tensors": [name for name in listing if name not in expected and not self.skipped.match(name)],
+            "misshapen tensors": misshapen,
+        }
+        return [
+            f"{kind} ({len(found)}): {'; '.join(found[:4])}{'; ...' if len(found) > 4 else ''}"
+            for kind, found in kinds.items()
+            if found
+        ]
+
+    def check(self, listing: Listing, source: str) -> None:
+        if problems := self.problems(listing):
+            raise CheckpointError("\n  ".join([f"the tensors of {source} do not match its config:", *problems]))
+
+
+def _parse(dotted: str) -> Path:
+    return tuple(int(step) if step.isdigit() else step for step in dotted.split("."))

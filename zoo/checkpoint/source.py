@@ -1,0 +1,123 @@
+"""A checkpoint's files, from a folder or from the Hugging Face hub."""
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path, PurePosixPath
+
+from zoo.errors import CheckpointError
+
+# What describes a model besides its weights. `save` writes these back.
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """`folder` is local. For a hub repository it is the cached snapshot of one commit, filled by `fetch`."""
+
+    name: str
+    folder: Path
+    repository: str | None = None
+    commit: str | None = None
+    subfolder: str = ""
+
+    def fetch(self, patterns: Collection[str]) -> None:
+        """Make the files that match available in `folder`, if they exist."""
+        if self.repository is not None and patterns:
+            _download(self.repository, self.commit, self.subfolder, patterns)
+
+    def small_files(self, names: Collection[str] = SMALL_FILES) -> dict[str, bytes]:
+        try:
+            return {name: (self.folder / name).read_bytes() for name in names if (self.folder / name).is_file()}
+        except OSError as error:
+            raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from None
+
+    def remote_shapes(self, file: str) -> dict[str, tuple[int, ...]] | None:
+        """The shapes in a safetensors file on the hub, from its header alone; None if there is no such file."""
+        if self.repository is None:
+            return None
+        from huggingface_hub import errors, parse_safetensors_file_metadata
+
+        path = str(PurePosixPath(self.subfolder, file))
+        with _hub_errors(self.repository, self.commit):
+            try:
+                header = parse_safetensors_file_metadata(self.repository, path, revision=self.commit)
+            except errors.EntryNotFoundError:
+                return None
+        return {name: tuple(tensor.shape) for name, tensor in header.tensors.items()}
+
+
+def open_source(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    files: Collection[str] = SMALL_FILES,
+) -> Source:
+    """Find a checkpoint, and fetch its `files` and its tensor index but no weights."""
+    name, subfolder = os.fspath(model), (subfolder or "").strip("/")
+    local = Path(name).expanduser()
+    if local.is_dir():
+        if revision is not None:
+            raise CheckpointError(f"revision={revision!r} applies to hub repositories, but {name} is a local folder")
+        source = Source(name, local.absolute() / subfolder)
+    elif local.exists():
+        raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the safetensors weights")
+    elif isinstance(model, str) and _HUB_ID.fullmatch(name):
+        snapshot = _download(name, revision, subfolder, [*files, "*.safetensors.index.json", "model_index.json"])
+        source = Source(name, snapshot / subfolder, name, snapshot.name, subfolder)
+    else:
+        raise CheckpointError(f"{name} is neither a folder nor a hub id such as Qwen/Qwen3.5-0.8B")
+    if not (source.folder / "config.json").is_file():
+        pipeline = (source.folder / "model_index.json").is_file()
+        hint = '; it is a diffusers pipeline, so pass subfolder="vae"' if pipeline else ""
+        raise CheckpointError(f"{PurePosixPath(name, subfolder)} has no config.json{hint}")
+    return source
+
+
+def _download(repository: str, revision: str | None, subfolder: str, patterns: Collection[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    wanted = [str(PurePosixPath(subfolder, pattern)) for pattern in patterns]
+    with _hub_errors(repository, revision):
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted))
+
+
+@contextlib.contextmanager
+def _hub_errors(repository: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise CheckpointError(
+            f"{repository} is gated: accept its terms on its hub page, then run `hf auth login` or set HF_TOKEN"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise CheckpointError(f"{repository} has no revision {revision!r}") from None
+    except errors.RepositoryNotFoundError:
+        raise CheckpointError(
+            f"{repository} is neither a folder nor a hub repository that you can see; "
+            "if it is private, run `hf auth login` or set HF_TOKEN"
+        ) from None
+    except Exception as error:  # The hub client passes on its HTTP library's errors, which differ by version.
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise CheckpointError(f"cannot fetch {repository} from the hub: {cause}") from error

@@ -1,0 +1,91 @@
+"""The one cache: every layer's state, and each row's own length and position."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from zoo.configs.decoder import DecoderConfig
+from zoo.errors import CapacityError, InputError
+from zoo.layers.block import MIXERS, LayerState
+from zoo.layers.delta_net import RecurrentState
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class Cache:
+    """A pytree whose leaves all begin with the batch axis.
+
+    Row b holds `lengths[b]` tokens, and its next token has position `lengths[b] + position_offsets[b]`: pictures
+    take fewer positions than tokens. `overflowed[b]` is set once a token was dropped for lack of room.
+    """
+
+    layers: tuple[LayerState, ...]
+    lengths: jax.Array
+    position_offsets: jax.Array
+    overflowed: jax.Array
+    capacity: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def batch(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def next_positions(self) -> jax.Array:
+        return self.lengths + self.position_offsets
+
+    def take_rows(self, rows: Sequence[int] | ArrayLike) -> "Cache":
+        """A cache of these rows. Naming one twice forks it."""
+        index = self._row_index(rows)
+        return jax.tree.map(lambda leaf: leaf[index], self)
+
+    def put_rows(self, rows: Sequence[int] | ArrayLike, source: "Cache") -> "Cache":
+        """This cache with these rows replaced by those of `source`, whose capacity may be smaller."""
+        index = self._row_index(rows)
+        if len(index) != source.batch:
+            raise InputError(f"{len(index)} rows were named for a cache of {source.batch}")
+        return jax.tree.map(lambda leaf, new: leaf.at[index].set(new), self, source.grown(self.capacity))
+
+    def grown(self, capacity: int) -> "Cache":
+        """The same contents with room for `capacity` tokens."""
+        if capacity < self.capacity:
+            raise CapacityError(f"a cache of capacity {self.capacity} does not fit in one of capacity {capacity}")
+        if capacity == self.capacity:
+            return self
+        layers = tuple(
+            layer if isinstance(layer, RecurrentState) else _extend(layer, capacity) for layer in self.layers
+        )
+        return dataclasses.replace(self, layers=layers, capacity=capacity)
+
+    def _row_index(self, rows: Sequence[int] | ArrayLike) -> jax.Array:
+        index = jnp.atleast_1d(jnp.asarray(rows))
+        if not isinstance(index, jax.core.Tracer) and np.any((index < -self.batch) | (index >= self.batch)):
+            raise InputError(f"rows {index.tolist()} are not all in a cache of {self.batch} rows")
+        return index
+
+    def __repr__(self) -> str:
+        leaves = jax.tree.leaves(self)
+        if not all(isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return f"Cache(capacity={self.capacity})"
+        if any(leaf.is_deleted() for leaf in leaves):
+            return f"Cache(capacity={self.capacity}, donated)"
+        megabytes = sum(leaf.nbytes for leaf in leaves) / 1e6
+        return f"Cache(lengths={self.lengths.tolist()}, capacity={self.capacity}, {megabytes:.1f} MB)"
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _extend(layer: LayerState, capacity: int) -> LayerState:
+    def pad(leaf: jax.Array) -> jax.Array:
+        return jnp.pad(leaf, [(0, capacity - size if axis == 1 else 0) for axis, size in enumerate(leaf.shape)])
+
+    return jax.tree.map(pad, layer)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def empty_cache(config: DecoderConfig, batch: int, capacity: int, dtype: DTypeLike) -> Cache:
+    layers = tuple(MIXERS[type(b.mixer)].empty_state(b.mixer, batch, capacity, dtype) for b in config.blocks)
+    return Cache(layers, jnp.zeros(batch, jnp.int32), jnp.zeros(batch, jnp.int32), jnp.zeros(batch, bool), capacity)

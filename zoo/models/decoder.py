@@ -1,0 +1,143 @@
+"""The one decoder, and the core function that text, pictures, speech and training all go through.
+
+Each kind of layer is its own jitted function. Called directly, `forward` therefore compiles two or three small
+programs however deep the model is; under a caller's `jit` it becomes part of one.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from zoo.configs.decoder import BlockConfig, DecoderConfig, NormConfig
+from zoo.configs.rope import RopeConfig
+from zoo.errors import InputError
+from zoo.layers.block import Block, LayerState
+from zoo.layers.linear import Embedding, Linear, project
+from zoo.layers.norms import RmsNorm
+from zoo.layers.rope import text_rotation
+from zoo.layers.router import Routing
+from zoo.layers.span import Span
+from zoo.layers.weights import Params, bind
+from zoo.models.cache import Cache
+
+TAPS = ("hidden", "routing")
+
+
+class Decoder(nnx.Module):
+    """The decoder's weights. The functions below take them as `params`, so that a call binds one layer at a time."""
+
+    def __init__(self, config: DecoderConfig) -> None:
+        self.embedding = Embedding(config.vocab_size, config.width)
+        self.blocks = nnx.List([Block(block, config.width, config.norm) for block in config.blocks])
+        self.norm = RmsNorm(config.width, config.norm)
+        self.head = None if config.tied_head else Linear(config.width, config.vocab_size, ("vocab", "embed"))
+
+
+class Forward(NamedTuple):
+    """`hidden` [batch, length, width] is after the final norm; `recorded[tap][layer]` begins [batch, length]."""
+
+    hidden: jax.Array
+    cache: Cache | None
+    recorded: dict[str, dict[int, Any]]
+
+
+def embed(params: Params, token_ids: jax.Array) -> jax.Array:
+    """[...] -> [..., width]"""
+    return _look_up(params["embedding"], token_ids)
+
+
+def head(params: Params, hidden: jax.Array) -> jax.Array:
+    """[..., width] -> float32 logits [..., vocab]"""
+    return _project(hidden, params.get("head", params["embedding"])["weight"], jnp.float32)
+
+
+def forward(
+    config: DecoderConfig,
+    params: Params,
+    embeddings: jax.Array,
+    positions: jax.Array,
+    valid: jax.Array,
+    cache: Cache | None = None,
+    *,
+    additions: Sequence[jax.Array] = (),
+    taps: Collection[str] = (),
+    donate: bool = False,
+) -> Forward:
+    """Run embeddings [batch, length, width] at positions [3, batch, length], after whatever the cache holds.
+
+    `valid` [batch, length] marks real tokens; padding may lie anywhere and touches no state. `additions[i]` is
+    added to the output of layer i. Tokens past the cache's capacity are dropped, and set `cache.overflowed`.
+    """
+    if unknown := set(taps) - set(TAPS):
+        raise InputError(f"unknown taps {sorted(unknown)}; there are {', '.join(TAPS)}")
+    bookkeeping = None if cache is None else dataclasses.replace(cache, layers=())
+    (x, additions), span, places, bookkeeping = _begin(
+        config.rope, (embeddings, tuple(additions)), positions, valid, bookkeeping
+    )
+    run_block = _run_block_in_place if donate else _run_block
+    states = []
+    recorded: dict[str, dict[int, Any]] = {tap: {} for tap in taps}
+    for index, block in enumerate(config.blocks):
+        state = None if cache is None else cache.layers[index]
+        x, state, routing = run_block(block, config.norm, params["blocks"][index], x, span, state)
+        if index < len(additions):
+            x += additions[index]
+        states.append(state)
+        for tap, value in zip(TAPS, (x, routing), strict=True):
+            if tap in taps and value is not None:
+                recorded[tap][index] = value
+    hidden, recorded = _finish(config.norm, params["norm"], x, recorded, places)
+    return Forward(hidden, bookkeeping and dataclasses.replace(bookkeeping, layers=tuple(states)), recorded)
+
+
+_project = jax.jit(project, static_argnums=2)
+
+
+@jax.jit
+def _look_up(params: Params, token_ids: jax.Array) -> jax.Array:
+    return bind(Embedding, *params["weight"].shape, params=params)(token_ids)
+
+
+def _reorder(tree: Any, order: jax.Array) -> Any:
+    """Permutes axis 1 of leaves [batch, length, ...] by [batch, length]."""
+    if order.shape[1] == 1:
+        return tree
+    return jax.tree.map(lambda leaf: leaf[jnp.arange(len(order))[:, None], order], tree)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _begin(
+    rope: RopeConfig, per_token: Any, positions: jax.Array, valid: jax.Array, cache: Cache | None
+) -> tuple[Any, Span, jax.Array, Cache | None]:
+    """Moves each row's real tokens to its front, so that layers need only know how many there are."""
+    order = jnp.argsort(~valid, axis=1, stable=True)
+    counts = valid.sum(axis=1, dtype=jnp.int32)
+    starts = jnp.zeros_like(counts)
+    if cache is not None:
+        starts, room = cache.lengths, cache.capacity - cache.lengths
+        overflowed, counts = cache.overflowed | (counts > room), jnp.minimum(counts, room)
+        cache = dataclasses.replace(cache, lengths=starts + counts, overflowed=overflowed)
+    # Zeroed, because a masked weight of 0 times a NaN in the padding would still be NaN.
+    per_token = jax.tree.map(lambda leaf: jnp.where(valid[..., None], leaf, 0), per_token)
+    per_token, rotation = _reorder((per_token, text_rotation(rope, positions)), order)
+    return per_token, Span(starts, counts, rotation), jnp.argsort(order, axis=1), cache
+
+
+def _apply_block(
+    config: BlockConfig, norm: NormConfig, params: Params, x: jax.Array, span: Span, state: LayerState | None
+) -> tuple[jax.Array, LayerState | None, Routing | None]:
+    return bind(Block, config, x.shape[-1], norm, params=params)(x, span, state)
+
+
+_run_block = jax.jit(_apply_block, static_argnums=(0, 1))
+_run_block_in_place = jax.jit(_apply_block, static_argnums=(0, 1), donate_argnames="state")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _finish(norm: NormConfig, params: Params, x: jax.Array, recorded: Any, places: jax.Array) -> tuple[jax.Array, Any]:
+    return _reorder((bind(RmsNorm, x.shape[-1], norm, params=params)(x), recorded), places)
