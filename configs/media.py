@@ -17,6 +17,9 @@ PROCESSOR_FILE = "processor_config.json"
 Channels = tuple[float, float, float]
 VideoRule = Literal["qwen3_vl", "qwen2_5_vl", "ling3_vl"]
 
+# Sides are rounded up to reach a minimum area. Were that equal to the maximum, they would overshoot the maximum.
+_ROUNDING_MARGIN = 4
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PatchSettings:
@@ -44,7 +47,7 @@ class ImageSettings(PatchSettings):
     def with_options(self, **options: Any) -> "ImageSettings":
         """These settings under one call's `min_pixels` and `max_pixels`. None leaves a budget as it is."""
         changes = _checked_options("image", options, ("min_pixels", "max_pixels"))
-        _keep_ordered(self, changes, "min_pixels", "max_pixels")
+        _keep_ordered(self, changes, "min_pixels", "max_pixels", margin=_ROUNDING_MARGIN)
         return dataclasses.replace(self, **changes)
 
 
@@ -72,7 +75,7 @@ class VideoSettings(PatchSettings):
         """These settings under one call's budgets. None leaves a budget as it is."""
         known = ("fps", "min_frames", "max_frames", "min_pixels", "max_pixels", "total_pixels", "start", "end")
         changes = _checked_options("video", options, known)
-        _keep_ordered(self, changes, "min_pixels", "max_pixels")
+        _keep_ordered(self, changes, "min_pixels", "max_pixels", margin=_ROUNDING_MARGIN)
         _keep_ordered(self, changes, "min_frames", "max_frames")
         ceilings = [changes[key] for key in ("max_pixels", "total_pixels") if key in changes]
         settings = dataclasses.replace(self, min_total_pixels=min([self.min_total_pixels, *ceilings]), **changes)
@@ -101,14 +104,14 @@ def _checked_options(kind: str, options: Mapping[str, Any], known: Collection[st
     return checked
 
 
-def _keep_ordered(settings: PatchSettings, changes: dict[str, Any], low: str, high: str) -> None:
-    """Where a call moves one bound past the other, move the other along."""
+def _keep_ordered(settings: PatchSettings, changes: dict[str, Any], low: str, high: str, margin: int = 1) -> None:
+    """Where a call moves one bound past the other, move the other along, to `margin` times beyond it."""
     minimum, maximum = (changes.get(key, getattr(settings, key)) for key in (low, high))
     if maximum is None or minimum <= maximum:
         return
     if low in changes and high in changes:
         raise InputError(f"option {low} ({minimum}) is above {high} ({maximum})")
-    changes[low] = changes[high] = maximum if high in changes else minimum
+    changes.update({low: max(maximum // margin, 1)} if high in changes else {high: minimum * margin})
 
 
 _CLIP_STATISTICS = {"mean": (0.48145466, 0.4578275, 0.40821073), "std": (0.26862954, 0.26130258, 0.27577711)}

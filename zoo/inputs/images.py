@@ -58,7 +58,7 @@ def shown_image(source: Any, name: str, *, allow_urls: bool) -> Image.Image:
     if is_file_source(source):
         with open_source(source, name, max_bytes=MAX_DOWNLOAD_BYTES, allow_urls=allow_urls) as file, _decoding(name):
             image = Image.open(file)
-            if ImageFile.LOAD_TRUNCATED_IMAGES and image.format in ("JPEG", "MPO", "PNG", "GIF", "BMP"):
+            if ImageFile.LOAD_TRUNCATED_IMAGES and image.format in ("JPEG", "MPO", "PNG", "GIF", "BMP", "TIFF", "PPM"):
                 file.seek(0)
                 image = Image.open(_WholeFile(file.read()))
             return _decode(image, name)
