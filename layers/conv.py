@@ -1,0 +1,39 @@
+"""Convolution over channels-last pictures."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from zoo.layers.kernels.dispatch import on_cpu
+from zoo.layers.linear import precision_for
+from zoo.layers.weights import fan_in_uniform, weight, zeros
+
+
+def _kernel_uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return fan_in_uniform(key, (shape[0], math.prod(shape[1:]))).reshape(shape)
+
+
+class Conv(nnx.Module):
+    """The kernel is [out, size, size, in], as cuDNN wants it. With a stride of 2, the padding goes after the data."""
+
+    def __init__(self, inputs: int, outputs: int, size: int = 3, *, stride: int = 1) -> None:
+        self.stride = stride
+        self.weight = weight((outputs, size, size, inputs), (None,) * 4, _kernel_uniform)
+        self.bias = weight((outputs,), (None,), zeros)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[batch, h, w, in] -> [batch, h / stride, w / stride, out]"""
+        # A CPU has no fast 16-bit convolution.
+        dtype = jnp.float32 if on_cpu() else x.dtype
+        y = lax.conv_general_dilated(
+            x.astype(dtype),
+            self.weight[...].astype(dtype),
+            window_strides=(self.stride, self.stride),
+            padding="SAME",
+            dimension_numbers=("NHWC", "OHWI", "NHWC"),
+            precision=precision_for(dtype),
+        )
+        return (y + self.bias[...].astype(dtype)).astype(x.dtype)
