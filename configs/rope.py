@@ -30,6 +30,7 @@ class Llama3Scaling:
 
 
 RopeScaling = LinearScaling | YarnScaling | Llama3Scaling
+RopeLayout = Literal["interleaved", "sectioned"]
 
 
 @dataclass(frozen=True)
@@ -43,4 +44,4 @@ class RopeConfig:
     theta: float = 10_000.0
     scaling: RopeScaling | None = None
     sections: tuple[int, ...] | None = None
-    layout: Literal["interleaved", "sectioned"] = "interleaved"
+    layout: RopeLayout = "interleaved"

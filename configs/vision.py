@@ -14,6 +14,7 @@ class VisionConfig:
 
     With a `window` (its side, in patches), only `full_attention_blocks` see the whole picture.
     After each of `deepstack_blocks`, an extra merger makes features that are added to an early decoder layer.
+    `positions_per_second` is the pace of the time axis in families that give video no written timestamps.
     """
 
     depth: int
@@ -33,6 +34,7 @@ class VisionConfig:
     window: int | None = None
     full_attention_blocks: tuple[int, ...] = ()
     deepstack_blocks: tuple[int, ...] = ()
+    positions_per_second: float | None = None
 
     def __post_init__(self) -> None:
         if self.width % (4 * self.heads):

@@ -1,1 +1,76 @@
-"""Open multimodal models in JAX."""
+"""Open multimodal models in JAX. Importing this loads nothing heavy, touches no device and changes no setting."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from zoo.errors import CapacityError, CheckpointError, ConfigError, InputError, NumericsError, ZooError
+
+if TYPE_CHECKING:
+    from zoo.api.conversation import Conversation
+    from zoo.api.inspection import inspect
+    from zoo.api.loading import load, random
+    from zoo.api.model import Model
+    from zoo.api.vae import Vae
+    from zoo.generation.reply import Reply
+    from zoo.generation.sampling import sample
+    from zoo.generation.settings import History
+    from zoo.generation.stream import Stream
+    from zoo.inputs.batch import Inputs
+    from zoo.inputs.images import read_image
+    from zoo.inputs.video import Video, read_video
+    from zoo.layers.kernels.dispatch import use_kernels
+    from zoo.models.cache import Cache
+
+_HOMES = {
+    "load": "api.loading",
+    "random": "api.loading",
+    "inspect": "api.inspection",
+    "Model": "api.model",
+    "Vae": "api.vae",
+    "Conversation": "api.conversation",
+    "Reply": "generation.reply",
+    "Stream": "generation.stream",
+    "History": "generation.settings",
+    "sample": "generation.sampling",
+    "Inputs": "inputs.batch",
+    "Cache": "models.cache",
+    "read_image": "inputs.images",
+    "read_video": "inputs.video",
+    "Video": "inputs.video",
+    "use_kernels": "layers.kernels.dispatch",
+}
+__all__ = [
+    "Cache",
+    "CapacityError",
+    "CheckpointError",
+    "ConfigError",
+    "Conversation",
+    "History",
+    "InputError",
+    "Inputs",
+    "Model",
+    "NumericsError",
+    "Reply",
+    "Stream",
+    "Vae",
+    "Video",
+    "ZooError",
+    "inspect",
+    "load",
+    "random",
+    "read_image",
+    "read_video",
+    "sample",
+    "use_kernels",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'zoo' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"zoo.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

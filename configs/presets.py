@@ -1,0 +1,101 @@
+"""Published models at full size, for `zoo.random` and the benchmarks. Checkpoints never need these."""
+
+import dataclasses
+
+from zoo.configs.decoder import (
+    AttentionConfig,
+    BlockConfig,
+    DecoderConfig,
+    DeltaNetConfig,
+    FeedForwardConfig,
+    MlpConfig,
+    MoeConfig,
+    NormConfig,
+)
+from zoo.configs.model import MediaTokens, ModelConfig
+from zoo.configs.rope import RopeConfig
+from zoo.configs.vision import VisionConfig
+
+QWEN_VL_TOKENS = MediaTokens(image=151_655, video=151_656, start=151_652, end=151_653)
+QWEN3_5_TOKENS = MediaTokens(image=248_056, video=248_057, start=248_053, end=248_054)
+
+QWEN2_5_VL_TOWER = VisionConfig(
+    depth=32,
+    width=1280,
+    heads=16,
+    mlp_width=3420,
+    out_width=3584,
+    patch_size=14,
+    norm="rms",
+    activation="silu",
+    gated_mlp=True,
+    patch_bias=False,
+    position_table=None,
+    window=8,
+    full_attention_blocks=(7, 15, 23, 31),
+    positions_per_second=2.0,
+)
+
+
+def _qwen3_tower(out_width: int, deepstack: tuple[int, ...] = ()) -> VisionConfig:
+    return VisionConfig(27, 1152, 16, 4304, out_width, deepstack_blocks=deepstack)
+
+
+def _qwen3(layers: int, width: int, heads: int, kv_heads: int, feed: FeedForwardConfig, tied: bool) -> DecoderConfig:
+    block = BlockConfig(AttentionConfig(heads, kv_heads, 128, qk_norm=True), feed)
+    return DecoderConfig(151_936, width, (block,) * layers, RopeConfig(128, 1e6), 40_960, tied_head=tied)
+
+
+def _qwen3_vl(family: str, decoder: DecoderConfig) -> ModelConfig:
+    decoder = dataclasses.replace(decoder, rope=RopeConfig(128, 5e6, sections=(24, 20, 20)), context_length=262_144)
+    return ModelConfig(family, decoder, _qwen3_tower(decoder.width, (8, 16, 24)), QWEN_VL_TOKENS)
+
+
+def _qwen3_5(
+    layers: int, heads: int, kv_heads: int, value_heads: int, feed: FeedForwardConfig, tower: VisionConfig, tied: bool
+) -> ModelConfig:
+    linear = BlockConfig(DeltaNetConfig(16, value_heads, 128, 128), feed)
+    full = BlockConfig(AttentionConfig(heads, kv_heads, 256, qk_norm=True, gated=True), feed)
+    decoder = DecoderConfig(
+        vocab_size=248_320,
+        width=tower.out_width,
+        blocks=(linear, linear, linear, full) * (layers // 4),
+        rope=RopeConfig(64, 1e7, sections=(11, 11, 10)),
+        context_length=262_144,
+        norm=NormConfig(zero_centered=True),
+        tied_head=tied,
+    )
+    return ModelConfig("qwen3_5_moe" if isinstance(feed, MoeConfig) else "qwen3_5", decoder, tower, QWEN3_5_TOKENS)
+
+
+_SMOLLM2 = DecoderConfig(
+    vocab_size=49_152,
+    width=576,
+    blocks=(BlockConfig(AttentionConfig(9, 3, 64), MlpConfig(1536)),) * 30,
+    rope=RopeConfig(64, 1e5),
+    context_length=8192,
+    norm=NormConfig(1e-5),
+    tied_head=True,
+)
+_QWEN2_5_VL_7B = DecoderConfig(
+    vocab_size=152_064,
+    width=3584,
+    blocks=(BlockConfig(AttentionConfig(28, 4, 128, qkv_bias=True), MlpConfig(18_944)),) * 28,
+    rope=RopeConfig(128, 1e6, sections=(16, 24, 24), layout="sectioned"),
+    context_length=128_000,
+)
+_QWEN3_30B = _qwen3(48, 2048, 32, 4, MoeConfig(128, 8, 768), tied=False)
+_QWEN3_5_EXPERTS = MoeConfig(256, 8, 512, shared=MlpConfig(512))
+
+PRESETS: dict[str, ModelConfig] = {
+    "smollm2-135m": ModelConfig("llama", _SMOLLM2),
+    "qwen2.5-vl-7b": ModelConfig("qwen2_5_vl", _QWEN2_5_VL_7B, QWEN2_5_VL_TOWER, QWEN_VL_TOKENS),
+    "qwen3-0.6b": ModelConfig("qwen3", _qwen3(28, 1024, 16, 8, MlpConfig(3072), tied=True)),
+    "qwen3-4b": ModelConfig("qwen3", _qwen3(36, 2560, 32, 8, MlpConfig(9728), tied=True)),
+    "qwen3-30b-a3b": ModelConfig("qwen3_moe", _QWEN3_30B),
+    "qwen3-vl-8b": _qwen3_vl("qwen3_vl", _qwen3(36, 4096, 32, 8, MlpConfig(12_288), tied=False)),
+    "qwen3-vl-30b-a3b": _qwen3_vl("qwen3_vl_moe", _QWEN3_30B),
+    "qwen3.5-0.8b": _qwen3_5(24, 8, 2, 16, MlpConfig(3584), VisionConfig(12, 768, 12, 3072, 1024), tied=True),
+    "qwen3.5-9b": _qwen3_5(32, 16, 4, 32, MlpConfig(12_288), _qwen3_tower(4096), tied=False),
+    "qwen3.5-35b-a3b": _qwen3_5(40, 16, 2, 32, _QWEN3_5_EXPERTS, _qwen3_tower(2048), tied=False),
+}

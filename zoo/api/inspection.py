@@ -1,0 +1,117 @@
+"""What a checkpoint holds and needs, from its config and its tensor index alone."""
+
+import dataclasses
+import math
+import os
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from zoo.api.dtypes import resolve_dtype
+from zoo.api.loading import is_diffusers
+from zoo.checkpoint.names import NameTable
+from zoo.checkpoint.shards import Listing, list_tensors
+from zoo.checkpoint.source import Source, open_source
+from zoo.configs.decoder import DecoderConfig, MoeConfig
+from zoo.configs.fields import Fields, parse_json
+from zoo.errors import CheckpointError
+from zoo.families import autoencoder_kl
+from zoo.families.registry import apply_overrides, family_of, read_config
+from zoo.layers.weights import dtype_of, shape_of
+from zoo.models.cache import empty_cache
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """`problems` is empty if every tensor is used or knowingly skipped, and every weight is filled."""
+
+    family: str
+    dtype: str
+    parameters: dict[str, int]
+    weight_bytes: int
+    used_tensors: int
+    skipped_tensors: tuple[str, ...]
+    shapes_checked: bool
+    problems: tuple[str, ...]
+    idle_expert_parameters: int = 0
+    cache_bytes_per_row: int = 0
+    cache_bytes_per_token: int = 0
+
+    def __str__(self) -> str:
+        parts = ", ".join(f"{part} {count:,}" for part, count in self.parameters.items())
+        lines = {"family": self.family, "parameters": f"{sum(self.parameters.values()):,} ({parts})"}
+        if self.idle_expert_parameters:
+            lines["active"] = f"{self.parameters['decoder'] - self.idle_expert_parameters:,} for each token"
+        lines["weights"] = f"{self.weight_bytes / 1e9:.2f} GB in {self.dtype}"
+        if self.cache_bytes_per_row:
+            per_token, per_row = self.cache_bytes_per_token / 1e3, self.cache_bytes_per_row / 1e6
+            lines["cache"] = f"{per_token:.1f} kB for each token, and {per_row:.1f} MB for each row"
+        roots = sorted({name.partition(".")[0] for name in self.skipped_tensors})
+        skipped = f"{len(self.skipped_tensors)} skipped" + (f" ({', '.join(roots)})" if roots else "")
+        checked = "names and shapes" if self.shapes_checked else "names"
+        verdict = "NOT all accounted for" if self.problems else f"all {checked} accounted for"
+        lines["tensors"] = f"{self.used_tensors} used, {skipped}; {verdict}"
+        return "\n".join(f"{label:<12}{text}" for label, text in lines.items())
+
+
+def inspect(
+    model: str | os.PathLike[str],
+    *,
+    dtype: DTypeLike | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Report:
+    """Describe a checkpoint without fetching its weights. The arguments are those of `load`."""
+    held_in = resolve_dtype(dtype)
+    source = open_source(model, revision=revision, subfolder=subfolder, files=["config.json"])
+    values = parse_json(source.small_files(["config.json"])["config.json"], "config.json")
+    if is_diffusers(values):
+        vae = autoencoder_kl.read_config(Fields(apply_overrides(values, overrides or {})))
+        listing, unlisted = _try_listing(source, autoencoder_kl.weights_stem(source))
+        return _report("AutoencoderKL", autoencoder_kl.name_table(vae, listing), listing, unlisted, held_in)
+    config = read_config(values, overrides)
+    listing, unlisted = _try_listing(source, "model")
+    report = _report(config.family, family_of(config).name_table(config, listing), listing, unlisted, held_in)
+    one, two = (_cache_bytes(config.decoder, capacity, held_in) for capacity in (1, 2))
+    routed = [block.feed_forward for block in config.decoder.blocks if isinstance(block.feed_forward, MoeConfig)]
+    idle = sum((moe.experts - moe.top_k) * 3 * moe.width * config.decoder.width for moe in routed)
+    return dataclasses.replace(
+        report, idle_expert_parameters=idle, cache_bytes_per_row=2 * one - two, cache_bytes_per_token=two - one
+    )
+
+
+def _try_listing(source: Source, stem: str) -> tuple[Listing, str | None]:
+    """The sizes are worth showing even where the tensors cannot be listed."""
+    try:
+        return list_tensors(source, stem), None
+    except CheckpointError as error:
+        return {}, str(error)
+
+
+def _report(family: str, table: NameTable, listing: Listing, unlisted: str | None, dtype: jnp.dtype) -> Report:
+    parameters: Counter[str] = Counter()
+    weight_bytes = 0
+    for path, weight in table.weights.items():
+        parameters[str(path[0])] += math.prod(shape_of(weight))
+        weight_bytes += math.prod(shape_of(weight)) * dtype_of(weight, dtype).itemsize
+    expected = table.by_name()
+    return Report(
+        family=family,
+        dtype=dtype.name,
+        parameters=dict(parameters),
+        weight_bytes=weight_bytes,
+        used_tensors=sum(name in expected for name in listing),
+        skipped_tensors=tuple(name for name in listing if name not in expected and table.skipped.match(name)),
+        shapes_checked=None not in listing.values(),
+        problems=(unlisted,) if unlisted else tuple(table.problems(listing)),
+    )
+
+
+def _cache_bytes(config: DecoderConfig, capacity: int, dtype: jnp.dtype) -> int:
+    leaves = jax.tree.leaves(empty_cache.eval_shape(config, 1, capacity, dtype))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)

@@ -1,0 +1,203 @@
+"""The language model that users hold."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from zoo.api.conversation import Conversation
+from zoo.api.options import positive_integer, prompt_options, split_options
+from zoo.api.sight import SeesMedia
+from zoo.checkpoint.write import Origin, write_checkpoint
+from zoo.configs.model import ModelConfig
+from zoo.errors import InputError
+from zoo.families.registry import published_origin
+from zoo.generation import steps
+from zoo.generation.checks import check_cache, check_overflow
+from zoo.generation.reply import Reply
+from zoo.generation.run import Engine, Run, row_keys
+from zoo.generation.settings import Settings
+from zoo.generation.stream import Stream
+from zoo.inputs.batch import Inputs, as_token_ids, check_token_ids, is_traced
+from zoo.inputs.processor import Processor, check_context
+from zoo.inputs.tokenizer import Tokenizer
+from zoo.layers.weights import Params
+from zoo.models.cache import Cache, empty_cache
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Model(SeesMedia):
+    """Made by `zoo.load` or `zoo.random`. It holds no conversation state, so threads may share it.
+
+    Methods that take `params` first are pure, and work inside a caller's `jit`, `scan`, `vmap` and `grad`.
+    `dataclasses.replace(model, params=...)` gives the same model with other weights.
+    """
+
+    config: ModelConfig
+    params: Params
+    dtype: jnp.dtype
+    processor: Processor
+    defaults: Settings
+    origin: Origin | None
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.processor.tokenizer
+
+    @property
+    def stop_token_ids(self) -> tuple[int, ...]:
+        return tuple(self.defaults.eos_token_ids)
+
+    def generate(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Reply:
+        """Reply to a string, a list of messages or token ids. The options are `Settings` and `PromptOptions`."""
+        return self._run(prompt, images, videos, options, streaming=False).complete()[0]
+
+    def stream(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Stream:
+        """As `generate`, yielding pieces of the text. The stream's `reply` has the rest."""
+        return Stream(self._run(prompt, images, videos, options, streaming=True).follow())
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Any],
+        *,
+        images: Sequence[Any] | None = None,
+        videos: Sequence[Any] | None = None,
+        batch_size: int = 32,
+        **options: Any,
+    ) -> list[Reply]:
+        """One reply for each prompt, in order. `images` and `videos` have one entry, or None, for each prompt."""
+        if isinstance(prompts, str | Mapping):
+            raise InputError("generate_batch takes a list of prompts; use generate for one")
+        prompts, batch_size = list(prompts), positive_integer("batch_size", batch_size)
+        for name, media in (("images", images), ("videos", videos)):
+            if media is not None and (not isinstance(media, list | tuple) or len(media) != len(prompts)):
+                raise InputError(f"{name} must be a list with one entry for each of the {len(prompts)} prompts")
+        rendering, settings = split_options(self.defaults, options)
+        rows = []
+        for index, prompt in enumerate(prompts):
+            try:
+                media_of_row = {"images": images and images[index], "videos": videos and videos[index]}
+                rows.append(self.processor.prepare(prompt, rendering, **media_of_row))
+            except InputError as error:
+                raise type(error)(f"prompt {index}: {error}") from None
+        keys, replies = row_keys(rows, settings.seed), {}
+        # Prompts of similar length go together, so that little is padding.
+        order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
+        for start in range(0, len(order), batch_size):
+            group = order[start : start + batch_size]
+            run = Run(self._engine, [rows[index] for index in group], settings, keys=keys[group])
+            replies.update(zip(group, run.complete(), strict=True))
+        return [replies[index] for index in range(len(rows))]
+
+    def chat(
+        self, messages: Sequence[Mapping[str, Any]] = (), *, system: str | None = None, **options: Any
+    ) -> Conversation:
+        """A conversation that starts from these messages, with these options for every turn."""
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        return Conversation(self._engine, self.processor, self.defaults, [*opening, *messages], options)
+
+    def prepare(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Inputs:
+        """A batch of one prompt, for `logits` and `prefill`. The options are `PromptOptions`."""
+        return Inputs.from_prompts(
+            [self.processor.prepare(prompt, prompt_options(options), images=images, videos=videos)]
+        )
+
+    def logits(self, inputs: Any, *, positions: Any = None) -> jax.Array:
+        """Float32 [batch, length, vocab] from `Inputs` or token ids [batch, length].
+
+        `positions` [n] or [batch, n] picks columns, from the end if negative, and gives [batch, n, vocab].
+        """
+        return self.logits_fn(self.params, inputs, positions=positions)
+
+    def logits_fn(self, params: Params, inputs: Any, *, positions: Any = None) -> jax.Array:
+        """The pure form of `logits`."""
+        inputs = self._checked_inputs(params, inputs)
+        batch, length = inputs.token_ids.shape
+        if not is_traced(inputs.valid):
+            check_context(np.asarray(inputs.valid).sum(axis=1).max(), self.config.decoder.context_length)
+        if positions is not None:
+            positions = _checked_columns(positions, batch, length)
+        return check_overflow("logits", steps.logits(self.config, params, inputs, positions), self.dtype)
+
+    def init_cache(self, batch: int = 1, capacity: int = 2048) -> Cache:
+        """An empty cache with room for `capacity` tokens in each of `batch` rows."""
+        sizes = positive_integer("batch", batch), positive_integer("capacity", capacity)
+        return empty_cache(self.config.decoder, *sizes, self.dtype)
+
+    def prefill(
+        self, params: Params, cache: Cache, inputs: Any, *, donate: bool = False, chunk_size: int | None = None
+    ) -> tuple[jax.Array, Cache]:
+        """Append `Inputs` or token ids [batch, length]. Returns each row's last logits [batch, vocab] and the cache.
+
+        `donate=True` reuses the memory of the cache passed in, which may then not be used again.
+        """
+        inputs = self._checked_inputs(params, inputs)
+        check_cache(self.config.decoder, cache, inputs.valid)
+        chunk = None if chunk_size is None else positive_integer("chunk_size", chunk_size)
+        logits, cache = steps.prefill(self.config, params, cache, inputs, chunk=chunk, donate=donate)
+        return check_overflow("logits", logits, self.dtype), cache
+
+    def decode_step(
+        self, params: Params, cache: Cache, token_ids: Any, *, donate: bool = False
+    ) -> tuple[jax.Array, Cache]:
+        """Append one token [batch] to each row. Returns logits [batch, vocab] and the cache."""
+        _require_decoder(params)
+        token_ids = as_token_ids(token_ids)
+        if token_ids.ndim != 1:
+            raise InputError(f"decode_step takes one token id for each row, [batch], not {list(token_ids.shape)}")
+        check_token_ids(token_ids, self.config.decoder.vocab_size)
+        check_cache(self.config.decoder, cache, np.ones((len(token_ids), 1), bool))
+        step = steps.donating_decode_step if donate else steps.jitted_decode_step
+        logits, cache = step(self.config, params, cache, token_ids)
+        return check_overflow("logits", logits, self.dtype), cache
+
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False, progress: bool | None = None) -> None:
+        """Write a checkpoint with the names it was loaded from, or else its family's published ones."""
+        if self.config.vision is not None and len(self.params) < 2:
+            raise InputError("only a part of this model was loaded, and saving it would lose the rest")
+        origin = self.origin or published_origin(self.config, self.dtype)
+        write_checkpoint(folder, origin, self.params, overwrite=overwrite, progress=progress)
+
+    def __repr__(self) -> str:
+        leaves = jax.tree.leaves(self.params)
+        count, size = sum(leaf.size for leaf in leaves), sum(leaf.nbytes for leaf in leaves)
+        return f"Model({self.config.family}, {count:,} parameters, {self.dtype.name}, {size / 1e9:.2f} GB)"
+
+    @property
+    def _engine(self) -> Engine:
+        _require_decoder(self.params)
+        return Engine(self.config, self.params, self.tokenizer)
+
+    def _run(self, prompt: Any, images: Any, videos: Any, options: Mapping[str, Any], *, streaming: bool) -> Run:
+        engine, (rendering, settings) = self._engine, split_options(self.defaults, options)
+        row = self.processor.prepare(prompt, rendering, images=images, videos=videos)
+        return Run(engine, [row], settings, streaming=streaming)
+
+    def _checked_inputs(self, params: Params, inputs: Any) -> Inputs:
+        _require_decoder(params)
+        if isinstance(inputs, str):
+            raise InputError("this takes token ids or the result of model.prepare(prompt), not a string")
+        if not isinstance(inputs, Inputs):
+            inputs = Inputs.from_token_ids(inputs)
+        check_token_ids(inputs.token_ids, self.config.decoder.vocab_size, inputs.valid)
+        return inputs
+
+
+def _require_decoder(params: Params) -> None:
+    if not isinstance(params, Mapping):
+        raise InputError(f"the first argument must be model.params, not a {type(params).__name__}")
+    if "decoder" not in params:
+        raise InputError('this model was loaded with only="vision", so it has no decoder')
+
+
+def _checked_columns(positions: Any, batch: int, length: int) -> Any:
+    columns = jnp.atleast_1d(jnp.asarray(positions)) if is_traced(positions) else np.atleast_1d(positions)
+    if not jnp.issubdtype(columns.dtype, jnp.integer) or columns.shape[:-1] not in ((), (batch,)):
+        raise InputError(f"positions must be integers, [n] or [{batch}, n], not {columns.dtype} {list(columns.shape)}")
+    if not is_traced(columns) and (outside := columns[(columns < -length) | (columns >= length)]).size:
+        raise InputError(f"position {outside[0]} is outside an input of {length} tokens")
+    return columns

@@ -1,0 +1,69 @@
+"""Arguments that several commands share."""
+
+import argparse
+import json
+from typing import Any
+
+import zoo
+from zoo.errors import InputError
+
+_SAMPLING = {
+    "max_new_tokens": (int, "the longest reply"),
+    "temperature": (float, "0 always takes the likeliest token"),
+    "top_k": (int, "draw from this many tokens"),
+    "top_p": (float, "draw from the likeliest tokens that have this probability together"),
+    "min_p": (float, "drop tokens less likely than this share of the likeliest"),
+    "repetition_penalty": (float, "above 1 discourages tokens of the prompt and the reply"),
+    "presence_penalty": (float, "above 0 discourages tokens of the reply"),
+    "seed": (int, "makes sampling repeatable"),
+}
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="the default suits the device")
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    parser.add_argument("--subfolder", help="the checkpoint's folder inside MODEL")
+    parser.add_argument("--overrides", type=_json_object, metavar="JSON", help="keys of config.json to change")
+
+
+def model_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("dtype", "revision", "subfolder", "overrides")}
+
+
+def load_model(args: argparse.Namespace) -> Any:
+    return zoo.load(args.model, **model_options(args))
+
+
+def load_language_model(args: argparse.Namespace) -> "zoo.Model":
+    model = load_model(args)
+    if not isinstance(model, zoo.Model):
+        raise InputError(f"{args.model} is a VAE, not a language model; see `zoo vae`")
+    return model
+
+
+def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", help="a system message")
+    parser.add_argument("--max-pixels", type=int, help="the largest area at which an image or frame is seen")
+    parser.add_argument("--stats", action="store_true", help="print token counts and speed to stderr")
+    group = parser.add_argument_group("generation (the defaults are the checkpoint's)")
+    for name, (kind, text) in _SAMPLING.items():
+        group.add_argument("--" + name.replace("_", "-"), type=kind, metavar="N", help=text)
+    group.add_argument("--stop", action="append", metavar="TEXT", help="end the reply here; may be repeated")
+    group.add_argument("--thinking", action=argparse.BooleanOptionalAction, help="reason first, shown on stderr")
+
+
+def generation_options(args: argparse.Namespace) -> dict[str, Any]:
+    budget = {"max_pixels": args.max_pixels}
+    options = {name: getattr(args, name) for name in (*_SAMPLING, "stop")}
+    return options | {"enable_thinking": args.thinking, "image_options": budget, "video_options": budget}
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("must be a JSON object")
+    return value

@@ -1,0 +1,102 @@
+"""The decoder's tensor names in the Llama and Qwen families."""
+
+from typing import Literal
+
+from zoo.checkpoint.names import NameTable
+from zoo.checkpoint.shards import Listing
+from zoo.configs.decoder import DeltaNetConfig, MoeConfig
+from zoo.configs.model import ModelConfig
+from zoo.models.weights import ModelWeights
+
+# "fused" is [experts, out, in] and "transposed" is [experts, in, out], under the same names.
+ExpertLayout = Literal["separate", "fused", "transposed"]
+
+# The multi-token head, and the rotary frequencies that old checkpoints stored.
+_UNUSED = r"(model\.)?mtp\.|.*\.rotary_(pos_)?emb\.inv_freq$"
+_TEXT_ROOTS = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
+
+_NORMS = {"input_layernorm": "mixer_norm", "post_attention_layernorm": "feed_forward_norm"}
+_ATTENTION = {
+    "q_proj": "qkv:query",
+    "k_proj": "qkv:key",
+    "v_proj": "qkv:value",
+    "q_norm": "query_norm",
+    "k_norm": "key_norm",
+    "o_proj": "out",
+}
+_DELTA_NET = {
+    "in_proj_qkv": "inputs:qkv",
+    "in_proj_z": "inputs:gate",
+    "in_proj_b": "inputs:beta",
+    "in_proj_a": "inputs:step",
+    "norm": "norm",
+    "out_proj": "out",
+}
+GATED_MLP = {"gate_proj": "gate_up:gate", "up_proj": "gate_up:up", "down_proj": "down"}
+
+
+def find_root(listing: Listing, roots: tuple[str, ...], child: str, default: str) -> str:
+    """The first of `roots` that the listing has `child` under."""
+    return next((root for root in roots if any(name.startswith(root + child) for name in listing)), default)
+
+
+def decoder_table(
+    config: ModelConfig, listing: Listing, *, root: str = "model.", experts: ExpertLayout = "separate"
+) -> NameTable:
+    """A table with the decoder's entries. `root` and `experts` are the family's published spelling."""
+    root = find_root(listing, _TEXT_ROOTS, "layers.", root)
+    head = find_root(listing, ("language_model.", ""), "lm_head.", "") + "lm_head.weight"
+    embedding = f"{root}embed_tokens.weight"
+    tied = config.decoder.tied_head
+    table = NameTable(ModelWeights(config), _UNUSED + (f"|{head}$" if tied else ""))
+    # Some tools keep the head, not the embedding, when they drop one of two tied tensors.
+    table.add(head if tied and head in listing and embedding not in listing else embedding, "decoder.embedding.weight")
+    if not tied:
+        table.add(head, "decoder.head.weight")
+    table.add_module(f"{root}norm", "decoder.norm")
+    for index, block in enumerate(config.decoder.blocks):
+        stored, ours = f"{root}layers.{index}.", f"decoder.blocks.{index}."
+        table.add_modules(stored, ours, _NORMS)
+        if isinstance(block.mixer, DeltaNetConfig):
+            _add_delta_net(table, f"{stored}linear_attn.", f"{ours}mixer.", block.mixer)
+        else:
+            table.add_modules(f"{stored}self_attn.", f"{ours}mixer.", _ATTENTION)
+        stored, ours = f"{stored}mlp.", f"{ours}feed_forward."
+        if isinstance(moe := block.feed_forward, MoeConfig):
+            table.add_modules(stored, ours, {"gate": "router", "shared_expert_gate": "shared_gate"})
+            table.add_modules(f"{stored}shared_expert.", f"{ours}shared.", GATED_MLP)
+            layout = _expert_layout(listing, f"{stored}experts.", moe, config.decoder.width, experts)
+            add_experts(table, f"{stored}experts.", f"{ours}experts.", moe, layout)
+        else:
+            table.add_modules(stored, ours, GATED_MLP)
+    return table
+
+
+def _add_delta_net(table: NameTable, stored: str, ours: str, config: DeltaNetConfig) -> None:
+    table.add_modules(stored, ours, _DELTA_NET)
+    shape = (config.conv_channels, 1, config.conv_kernel)
+    table.add(f"{stored}conv1d.weight", f"{ours}conv.weight", shape=shape, order=(2, 1, 0))
+    table.add(f"{stored}A_log", f"{ours}log_rate")
+    table.add(f"{stored}dt_bias", f"{ours}step_bias")
+
+
+def _expert_layout(listing: Listing, stored: str, moe: MoeConfig, width: int, published: ExpertLayout) -> ExpertLayout:
+    if f"{stored}0.down_proj.weight" in listing:
+        return "separate"
+    if f"{stored}down_proj" not in listing:
+        return published
+    # One of the two tensors can be square, but never both.
+    shapes = listing.get(f"{stored}gate_up_proj"), listing[f"{stored}down_proj"]
+    transposed = (moe.experts, width, 2 * moe.width), (moe.experts, moe.width, width)
+    return "transposed" if shapes == transposed else "fused"
+
+
+def add_experts(table: NameTable, stored: str, ours: str, moe: MoeConfig, layout: ExpertLayout) -> None:
+    if layout != "separate":
+        for name in ("gate_up", "down"):
+            table.add(f"{stored}{name}_proj", f"{ours}{name}", order=(0, 2, 1) if layout == "transposed" else None)
+        return
+    for expert in range(moe.experts):
+        for name, target in GATED_MLP.items():
+            bank, _, segment = target.partition(":")
+            table.add(f"{stored}{expert}.{name}.weight", f"{ours}{bank}", segment=segment or None, expert=expert)

@@ -1,0 +1,26 @@
+"""What a family of language models has to say about itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from zoo.checkpoint.names import NameTable
+from zoo.checkpoint.shards import Listing
+from zoo.configs.fields import Fields
+from zoo.configs.model import ModelConfig
+from zoo.inputs.processor import Sight
+
+
+@dataclass(frozen=True)
+class Family:
+    """`model_types` are the values in config.json that mean this family; the first is its name.
+
+    `name_table` follows the spelling of the tensors in a listing, or the published one if the listing is empty.
+    `sight` holds the media settings for checkpoints that state none.
+    """
+
+    model_types: tuple[str, ...]
+    read_config: Callable[[Fields], ModelConfig]
+    write_config: Callable[[ModelConfig], dict[str, Any]]
+    name_table: Callable[[ModelConfig, Listing], NameTable]
+    sight: Sight | None = None

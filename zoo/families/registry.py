@@ -1,0 +1,124 @@
+"""From config.json to a family and its config, and back."""
+
+import dataclasses
+import json
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from zoo.checkpoint.write import Origin
+from zoo.configs.fields import Fields
+from zoo.configs.media import settings_files
+from zoo.configs.model import ModelConfig
+from zoo.errors import ConfigError
+from zoo.families import llama, qwen2, qwen2_5_vl, qwen3, qwen3_5, qwen3_vl
+from zoo.families.family import Family
+from zoo.inputs.processor import Sight
+
+FAMILIES: dict[str, Family] = {
+    model_type: family
+    for family in (
+        llama.LLAMA,
+        qwen2.QWEN2,
+        qwen2_5_vl.QWEN2_5_VL,
+        qwen3.QWEN3,
+        qwen3.QWEN3_MOE,
+        qwen3_vl.QWEN3_VL,
+        qwen3_vl.QWEN3_VL_MOE,
+        qwen3_5.QWEN3_5,
+        qwen3_5.QWEN3_5_MOE,
+    )
+    for model_type in family.model_types
+}
+
+PATCH_SIZES = ("patch_size", "temporal_patch_size", "merge_size")
+_SECTIONS = ("text_config", "vision_config")
+# Keys that describe training, generation or the tool that saved the file, and leave the model's function alone.
+_HARMLESS = re.compile(
+    r"_.*|.*_token_ids?|.*dropout.*|.*dtype|.*_version|.*_loss.*|(mtp|output|unsloth)_.*|architectures|auto_map"
+    r"|model_type|initializer_range|use_cache|pretraining_tp|is_llama_config|transformers\.js_config|id2label"
+    r"|label2id|problem_type|return_dict|is_encoder_decoder|chunk_size_feed_forward|name_or_path"
+)
+
+
+def family_of(config: ModelConfig) -> Family:
+    return FAMILIES[Fields({"family": config.family}, "the config").choice("family", FAMILIES)]
+
+
+def read_config(values: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> ModelConfig:
+    """Keys of the file that no reader knows get a warning; in `overrides` they are an error."""
+    fields = Fields(apply_overrides(values, overrides or {}))
+    family = FAMILIES[fields.choice("model_type", FAMILIES)]
+    for key in ("quantization_config", "quantization"):
+        if key in fields:
+            raise fields.error(key, "is set, and quantised checkpoints are not supported; load the 16-bit one")
+    config = family.read_config(fields)
+
+    read = {key.rpartition(".")[2] for key in fields.consulted}
+    if unknown := [key for key, _ in _settings(overrides or {}) if key not in read]:
+        raise ConfigError(f"the override {unknown[0]} is no option of a {config.family} model")
+    unread = [key for key, value in _settings(values) if value and key not in read and not _HARMLESS.fullmatch(key)]
+    if unread:
+        warnings.warn(
+            f"config.json has keys that a {config.family} model does not use: {', '.join(sorted(set(unread)))}",
+            stacklevel=2,
+        )
+    return config
+
+
+def write_config(config: ModelConfig) -> dict[str, Any]:
+    family = family_of(config)
+    values = family.write_config(config)
+    if family.read_config(Fields(values)) != config:
+        raise ConfigError(f"this config has layers that the config.json of a {config.family} model cannot describe")
+    return values
+
+
+def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects are merged. In a nested config, a plain key applies to `text_config` and to the top level if it is there."""
+    if not isinstance(overrides, Mapping):
+        raise ConfigError(f"overrides must be a dict of config.json keys, not {overrides!r}")
+    if not isinstance(values.get("text_config"), Mapping):
+        return _merged(values, overrides)
+    outer = {key: value for key, value in overrides.items() if key in values or key in _SECTIONS}
+    inner = {key: value for key, value in overrides.items() if key not in outer or key in values["text_config"]}
+    inner.pop("model_type", None)
+    return _merged(_merged(values, {"text_config": inner}), outer)
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_objects = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = _merged(base[key], value) if both_objects else value
+    return merged
+
+
+def _settings(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The keys of a config and of its sections, with their values."""
+    for key, value in values.items():
+        if key in _SECTIONS and isinstance(value, Mapping):
+            yield from value.items()
+        else:
+            yield key, value
+
+
+def published_origin(config: ModelConfig, dtype: np.dtype) -> Origin:
+    """The files and names under which a model that came from no checkpoint is saved."""
+    family = family_of(config)
+    files = {"config.json": json.dumps({**write_config(config), "dtype": dtype.name}, indent=2).encode()}
+    if (sight := default_sight(config)) is not None:
+        files |= settings_files(sight.images, sight.videos)
+    return Origin(files, family.name_table(config, {}))
+
+
+def default_sight(config: ModelConfig) -> Sight | None:
+    """The family's media settings, with the tower's own patch sizes."""
+    sight, tower = family_of(config).sight, config.vision
+    if sight is None or tower is None:
+        return None
+    sizes = {key: getattr(tower, key) for key in PATCH_SIZES}
+    return Sight(dataclasses.replace(sight.images, **sizes), dataclasses.replace(sight.videos, **sizes), sight.rule)

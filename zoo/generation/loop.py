@@ -1,0 +1,120 @@
+"""The decode loop. It stays on the device for a burst of tokens, and only their ids come back to the host."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from zoo.configs.model import ModelConfig
+from zoo.errors import InputError
+from zoo.generation.sampling import penalize, sample
+from zoo.generation.settings import History, LogitsProcessor
+from zoo.generation.steps import decode_step
+from zoo.layers.weights import Params
+from zoo.models.cache import Cache
+
+LONGEST_BURST = 64
+
+
+class Controls(NamedTuple):
+    """The settings that are data."""
+
+    keys: jax.Array  # [batch, 2]: key data
+    budgets: jax.Array  # [batch]: new tokens allowed
+    ending: jax.Array  # [vocab]: whether a token ends its row
+    temperature: jax.Array
+    top_k: jax.Array
+    top_p: jax.Array
+    min_p: jax.Array
+    repetition_penalty: jax.Array
+    presence_penalty: jax.Array
+
+
+class Variant(NamedTuple):
+    """The settings that are part of the program."""
+
+    logprobs: int | None
+    processor: LogitsProcessor | None
+
+
+class Rows(NamedTuple):
+    """The last token of each row's history has been chosen, but is not yet in the cache."""
+
+    history: History
+    in_prompt: jax.Array  # [batch, vocab]
+    in_reply: jax.Array  # [batch, vocab]
+    active: jax.Array  # [batch]
+
+
+class Choice(NamedTuple):
+    """One token for each row, all beginning [batch]. Log-probabilities are the model's, before any setting."""
+
+    token_ids: jax.Array  # -1 for a row that had already ended
+    finite: jax.Array  # whether the model's logits were
+    allowed: jax.Array  # whether the processor left the token a real score
+    logprobs: jax.Array | None
+    top_ids: jax.Array | None  # [batch, alternatives]
+    top_logprobs: jax.Array | None
+
+
+def _choose(variant: Variant, controls: Controls, rows: Rows, raw: jax.Array) -> tuple[Rows, Choice]:
+    history, each_row = rows.history, jnp.arange(len(raw))
+    logits = penalize(raw, rows.in_prompt, rows.in_reply, controls.repetition_penalty, controls.presence_penalty)
+    if variant.processor is not None:
+        logits = variant.processor(logits, history)
+        if getattr(logits, "shape", None) != raw.shape:
+            raise InputError(f"logits_processor must return an array of shape {list(raw.shape)}")
+    generated = history.lengths - history.prompt_lengths
+    keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(controls.keys, impl="threefry2x32"), generated)
+    tokens = sample(
+        keys, logits, controls.temperature, top_k=controls.top_k, top_p=controls.top_p, min_p=controls.min_p
+    )
+    finite = jnp.isfinite(raw).all(axis=-1)
+    allowed = finite if variant.processor is None else jnp.isfinite(logits.max(axis=-1))
+
+    choice = Choice(jnp.where(rows.active, tokens, -1), finite, allowed, None, None, None)
+    if variant.logprobs is not None:
+        logprobs = jax.nn.log_softmax(raw)
+        top_logprobs, top_ids = lax.top_k(logprobs, min(variant.logprobs, raw.shape[-1]))
+        choice = choice._replace(logprobs=logprobs[each_row, tokens], top_ids=top_ids, top_logprobs=top_logprobs)
+    token_ids = history.token_ids.at[each_row, history.lengths].set(tokens, mode="drop")
+    active = rows.active & finite & allowed & ~controls.ending[tokens] & (generated + 1 < controls.budgets)
+    history = History(token_ids, history.lengths + rows.active, history.prompt_lengths)
+    return Rows(history, rows.in_prompt, rows.in_reply.at[each_row, tokens].set(True), active), choice
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def first_tokens(variant: Variant, controls: Controls, history: History, logits: jax.Array) -> tuple[Rows, Choice]:
+    """Start from the prefill's logits [batch, vocab]. The choice gets a leading axis of one step."""
+    batch, vocab = logits.shape
+    prompt = jnp.where(jnp.arange(history.token_ids.shape[1]) < history.lengths[:, None], history.token_ids, vocab)
+    unseen = jnp.zeros((batch, vocab), bool)
+    in_prompt = unseen.at[jnp.arange(batch)[:, None], prompt].set(True, mode="drop")
+    rows, choice = _choose(variant, controls, Rows(history, in_prompt, unseen, controls.budgets > 0), logits)
+    return rows, jax.tree.map(lambda leaf: leaf[None], choice)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames=("cache", "rows"))
+def burst(
+    config: ModelConfig, variant: Variant, params: Params, controls: Controls, cache: Cache, rows: Rows, steps: int
+) -> tuple[Cache, Rows, Choice]:
+    """Up to `steps` more tokens for each row; choices are [LONGEST_BURST, batch, ...], with id -1 where none was made."""
+    State = tuple[jax.Array, Cache, Rows, Choice]
+
+    def unfinished(state: State) -> jax.Array:
+        step, _, rows, _ = state
+        return (step < steps) & rows.active.any()
+
+    def advance(state: State) -> State:
+        step, cache, rows, choices = state
+        latest = rows.history.token_ids[jnp.arange(cache.batch), rows.history.lengths - 1]
+        logits, cache = decode_step(config, params, cache, latest, rows.active)
+        rows, choice = _choose(variant, controls, rows, logits)
+        return step + 1, cache, rows, jax.tree.map(lambda many, one: many.at[step].set(one), choices, choice)
+
+    logits = jax.ShapeDtypeStruct(rows.in_reply.shape, jnp.float32)
+    _, one = jax.eval_shape(functools.partial(_choose, variant), controls, rows, logits)
+    blank = jax.tree.map(lambda leaf: jnp.full((LONGEST_BURST, *leaf.shape), -1).astype(leaf.dtype), one)
+    return lax.while_loop(unfinished, advance, (jnp.int32(0), cache, rows, blank))[1:]

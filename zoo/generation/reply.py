@@ -1,0 +1,48 @@
+"""What a generation returns."""
+
+import dataclasses
+from typing import Literal
+
+from zoo.inputs.prompt import SeenMedia
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Reply:
+    """`token_ids` are the new tokens, with the one that ended the reply. `text` has neither it nor the reasoning.
+
+    Without a tokenizer, `text` is empty. The times are wall-clock, and include compiling when a shape is new.
+    """
+
+    text: str
+    reasoning: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"]
+    prompt_tokens: int
+    cached_tokens: int
+    prefill_seconds: float
+    decode_seconds: float
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+    media: tuple[SeenMedia, ...] = ()
+
+    @property
+    def new_tokens(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def prefill_tokens_per_second(self) -> float:
+        return (self.prompt_tokens - self.cached_tokens) / self.prefill_seconds
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Of the tokens after the first, which the prefill gives; 0 if there are none."""
+        return (self.new_tokens - 1) / self.decode_seconds if self.new_tokens > 1 else 0.0
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return (
+            f"Reply({self.text!r}, finish_reason={self.finish_reason!r}, "
+            f"{self.prompt_tokens} + {self.new_tokens} tokens, {self.tokens_per_second:.1f} tok/s)"
+        )

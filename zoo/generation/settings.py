@@ -1,0 +1,123 @@
+"""The options of one generation, and a checkpoint's defaults for them."""
+
+import dataclasses
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from zoo.configs.fields import Fields, parse_json
+from zoo.errors import ConfigError, InputError
+
+
+class History(NamedTuple):
+    """Row b's tokens so far are `token_ids[b, :lengths[b]]`, of which the first `prompt_lengths[b]` are its prompt."""
+
+    token_ids: jax.Array
+    lengths: jax.Array
+    prompt_lengths: jax.Array
+
+
+# Logits [batch, vocab] and the history -> logits. It is traced into the decode loop.
+LogitsProcessor = Callable[[jax.Array, History], jax.Array]
+
+_RANGES: dict[str, tuple[type, float, float, str]] = {
+    "max_new_tokens": (numbers.Integral, 1, math.inf, "a whole number of at least 1"),
+    "temperature": (numbers.Real, 0, math.inf, "0 or more"),
+    "top_k": (numbers.Integral, 0, math.inf, "a whole number, 0 for no limit"),
+    "top_p": (numbers.Real, 0, 1, "from 0 to 1"),
+    "min_p": (numbers.Real, 0, 1, "from 0 to 1"),
+    "repetition_penalty": (numbers.Real, 1e-6, math.inf, "above 0"),
+    "presence_penalty": (numbers.Real, -math.inf, math.inf, "a finite number"),
+    "seed": (numbers.Integral, 0, 2**64 - 1, "a whole number from 0 to 2**64 - 1"),
+    "logprobs": (numbers.Integral, 0, 100, "True, or the number of alternatives to list, at most 100"),
+}
+_SAMPLING_KEYS = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "max_new_tokens")
+# Keys of generation_config.json that would change transformers' choice, each with the value that does not.
+_NOT_APPLIED = {
+    "num_beams": 1,
+    "no_repeat_ngram_size": 0,
+    "typical_p": 1.0,
+    "min_new_tokens": 0,
+    "min_length": 0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+}
+
+
+def check_setting(name: str, value: Any) -> None:
+    kind, low, high, wanted = _RANGES[name]
+    number: Any = value
+    if not isinstance(value, kind) or not low <= number <= high or abs(number) == math.inf:
+        raise InputError(f"{name} must be {wanted}, not {value!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """`stop` and `stop_token_ids` end a reply besides `eos_token_ids`, which `ignore_eos` disarms."""
+
+    max_new_tokens: int = 1024
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    eos_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    logits_processor: LogitsProcessor | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.logprobs, bool):
+            object.__setattr__(self, "logprobs", 0 if self.logprobs else None)
+        for name in _RANGES:
+            if getattr(self, name) is not None:
+                check_setting(name, getattr(self, name))
+        for name, kind in (("stop", str), ("stop_token_ids", numbers.Integral), ("eos_token_ids", numbers.Integral)):
+            value = getattr(self, name)
+            items = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+            if not all(isinstance(item, kind) and item != "" for item in items):
+                wanted = "strings that are not empty" if kind is str else "token ids"
+                raise InputError(f"{name} must be a list of {wanted}, not {value!r}")
+            object.__setattr__(self, name, items)
+        if self.logits_processor is not None and not callable(self.logits_processor):
+            raise InputError("logits_processor must be a function of (logits, history)")
+
+    @property
+    def ending_token_ids(self) -> tuple[int, ...]:
+        return (*self.stop_token_ids, *(() if self.ignore_eos else self.eos_token_ids))
+
+
+def read_defaults(files: Mapping[str, bytes], tokenizer_eos: int | None) -> Settings:
+    """A checkpoint's settings. A reply ends at any token that its configs or its tokenizer call the end."""
+    config, generation = (
+        Fields(parse_json(files.get(name, b"{}"), name), name) for name in ("config.json", "generation_config.json")
+    )
+    eos = [] if tokenizer_eos is None else [tokenizer_eos]
+    for fields in (generation, config, config.section("text_config", {})):
+        key = "eos_token_id"
+        eos += fields.integers(key) if isinstance(fields.get(key, 0), list) else [fields.get(key, -1)]
+    values = {key: generation.get(key) for key in _SAMPLING_KEYS if key in generation}
+    if generation.flag("do_sample", False):
+        # transformers' own defaults, which these files rely on.
+        values = {"temperature": generation.get("temperature", 1.0), "top_k": 50, **values}
+    if values.get("top_k") == -1:
+        values["top_k"] = 0
+    if ignored := [key for key, neutral in _NOT_APPLIED.items() if generation.get(key, neutral) != neutral]:
+        warnings.warn(f"generation_config.json sets {', '.join(ignored)}, which zoo does not apply", stacklevel=2)
+    try:
+        ids = tuple(dict.fromkeys(token for token in eos if token != -1))
+        return Settings(**values, stop=generation.get("stop_strings", ()), eos_token_ids=ids)
+    except InputError as error:
+        raise ConfigError(f"generation_config.json: {error}") from None

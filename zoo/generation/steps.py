@@ -1,0 +1,123 @@
+"""Prefill, one decode step, and logits without a cache: pure functions of (config, params, cache, inputs)."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from zoo.configs.model import ModelConfig
+from zoo.inputs.batch import Inputs, is_traced
+from zoo.inputs.buckets import length_bucket, power_of_two
+from zoo.layers.kernels.dispatch import on_cpu
+from zoo.layers.weights import Params
+from zoo.models import decoder, tower
+from zoo.models.cache import Cache
+
+# Tokens of all rows together in one pass. Accelerators need many to amortise reading the experts.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
+_SHORTEST_CHUNK = 64
+
+
+def default_chunk(batch: int) -> int:
+    return max((_CPU_CHUNK if on_cpu() else _ACCELERATOR_CHUNK) // power_of_two(batch), _SHORTEST_CHUNK)
+
+
+def prefill(
+    config: ModelConfig, params: Params, cache: Cache, inputs: Inputs, *, chunk: int | None = None, donate: bool = False
+) -> tuple[jax.Array, Cache]:
+    """Append the inputs, `chunk` columns at a time. Returns each row's last logits [batch, vocab]."""
+    origins, last = _origins(cache.lengths, cache.position_offsets), None
+    for embeddings, additions, valid, positions in _chunks(config, params, inputs, chunk or default_chunk(cache.batch)):
+        hidden, cache, _ = decoder.forward(  # type: ignore[assignment]
+            config.decoder,
+            params["decoder"],
+            embeddings,
+            _shifted(positions, origins),
+            valid,
+            cache,
+            additions=additions,
+            donate=donate,
+        )
+        # From here on the cache is our own.
+        last, donate = _last_real(hidden, valid, last), True
+    assert last is not None
+    offsets = _offsets(origins, inputs.advance, cache.lengths)
+    return decoder.head(params["decoder"], last), dataclasses.replace(cache, position_offsets=offsets)
+
+
+def decode_step(
+    config: ModelConfig, params: Params, cache: Cache, token_ids: jax.Array, active: jax.Array | None = None
+) -> tuple[jax.Array, Cache]:
+    """Append one token [batch] to each row, or to the `active` ones. Returns logits [batch, vocab]."""
+    valid = jnp.ones(token_ids.shape, bool) if active is None else active
+    positions = jnp.broadcast_to(cache.next_positions[:, None], (3, cache.batch, 1))
+    embeddings = decoder.embed(params["decoder"], token_ids[:, None])
+    result = decoder.forward(config.decoder, params["decoder"], embeddings, positions, valid[:, None], cache)
+    assert result.cache is not None
+    return decoder.head(params["decoder"], result.hidden[:, 0]), result.cache
+
+
+jitted_decode_step = jax.jit(decode_step, static_argnums=0)
+donating_decode_step = jax.jit(decode_step, static_argnums=0, donate_argnames="cache")
+
+
+def forward(config: ModelConfig, params: Params, inputs: Inputs, taps: Sequence[str] = ()) -> decoder.Forward:
+    """One pass without a cache. Its results are padded to a bucket of lengths."""
+    whole = length_bucket(inputs.token_ids.shape[1])
+    embeddings, additions, valid, positions = next(_chunks(config, params, inputs, whole))
+    return decoder.forward(
+        config.decoder, params["decoder"], embeddings, positions, valid, additions=additions, taps=taps
+    )
+
+
+def logits(config: ModelConfig, params: Params, inputs: Inputs, columns: Any = None) -> jax.Array:
+    """[batch, length, vocab], or only at `columns` [n] or [batch, n], which count from the end if negative."""
+    batch, length = inputs.token_ids.shape
+    hidden = forward(config, params, inputs).hidden
+    chosen = hidden[:, :length] if columns is None else hidden[np.arange(batch)[:, None], columns % length]
+    return decoder.head(params["decoder"], chosen)
+
+
+def _chunks(
+    config: ModelConfig, params: Params, inputs: Inputs, chunk: int
+) -> Iterator[tuple[jax.Array, list[jax.Array], Any, Any]]:
+    """For each run of columns: embeddings with the pictures in place, deepstack additions, mask and positions."""
+    length = inputs.token_ids.shape[1]
+    features: dict[int, jax.Array] = {}
+    for start in range(0, length, chunk):
+        size = min(length_bucket(length - start), chunk)
+        token_ids, valid, positions = inputs.columns(start, size)
+        streams = [decoder.embed(params["decoder"], token_ids)]
+        for index, (patches, row, first, count) in enumerate(inputs.pictures):
+            if not is_traced(first, count) and not start - count < first < start + size:
+                features.pop(index, None)
+                continue
+            if index not in features:
+                features[index] = tower.encode(config.vision, params["tower"], patches)
+            streams = _place(streams, features[index], row, first - start, count)
+        yield streams[0], streams[1:], valid, positions
+
+
+@jax.jit
+def _place(streams: list[jax.Array], features: jax.Array, row: int, first: int, count: int) -> list[jax.Array]:
+    """Write features [streams, tokens, width] into one row of each stream; missing streams start as zeros."""
+    batch, length, _ = streams[0].shape
+    token = jnp.arange(length) - first
+    inside = (jnp.arange(batch) == row)[:, None] & (token >= 0) & (token < count)
+    moved = jnp.take(features, token, axis=1, mode="clip")
+    return [jnp.where(inside[..., None], new, streams[i] if i < len(streams) else 0) for i, new in enumerate(moved)]
+
+
+@jax.jit
+def _last_real(hidden: jax.Array, valid: jax.Array, earlier: jax.Array | None) -> jax.Array:
+    column = jnp.max(jnp.where(valid, jnp.arange(valid.shape[1]), 0), axis=1)
+    last = hidden[jnp.arange(len(hidden)), column]
+    return last if earlier is None else jnp.where(valid.any(axis=1, keepdims=True), last, earlier)
+
+
+_origins = jax.jit(jnp.add)
+_shifted = jax.jit(lambda positions, origins: positions + origins[:, None])
+_offsets = jax.jit(lambda origins, advance, lengths: origins + advance - lengths)

@@ -1,0 +1,28 @@
+"""The few sizes that inputs are padded to. Every new shape is a new compilation."""
+
+_PATCH_BUCKETS = (512, 1280, 2560, 4096, 6144, 12288, 24576, 65536)
+_SHORTEST_PROMPT = 16
+_FINER_FROM = 256
+_SMALLEST_CACHE = 256
+
+
+def power_of_two(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+def length_bucket(tokens: int) -> int:
+    """16, 32, ... 256, and then 384, 512, 768, 1024, ...: padding costs more as prompts grow."""
+    power = max(power_of_two(tokens), _SHORTEST_PROMPT)
+    between = power // 4 * 3
+    return between if power > _FINER_FROM and tokens <= between else power
+
+
+def capacity_bucket(tokens: int) -> int:
+    return max(power_of_two(tokens), _SMALLEST_CACHE)
+
+
+def patch_bucket(patches: int, multiple: int) -> int:
+    """One of eight sizes up to the families' largest pictures, rounded up to whole windows or tokens."""
+    size = next((size for size in _PATCH_BUCKETS if patches <= size), power_of_two(patches))
+    return -(-size // multiple) * multiple

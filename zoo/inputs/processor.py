@@ -1,0 +1,184 @@
+"""From what a user writes (a string, messages or token ids, and media) to a `Prompt`."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from zoo.configs.media import ImageSettings, VideoSettings
+from zoo.configs.model import ModelConfig
+from zoo.errors import CapacityError, InputError
+from zoo.inputs.batch import as_token_ids, check_token_ids
+from zoo.inputs.chat import ChatTemplate, encode_chat
+from zoo.inputs.clip import Clip
+from zoo.inputs.images import load_image
+from zoo.inputs.messages import MediaPart, read_messages
+from zoo.inputs.patches import cut_patches, token_grid
+from zoo.inputs.prompt import Item, MediaRule, Prompt, SeenMedia, build_prompt
+from zoo.inputs.sources import source_name
+from zoo.inputs.tokenizer import Tokenizer
+from zoo.inputs.video import load_video
+from zoo.models.tower import Patches
+
+
+@dataclasses.dataclass(frozen=True)
+class PromptOptions:
+    """How a prompt is rendered. `template_options` are variables of the checkpoint's chat template."""
+
+    tools: Sequence[Mapping[str, Any]] | None = None
+    enable_thinking: bool | None = None
+    template_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    raw: bool = False
+    control_tokens: bool = False
+    image_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    video_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sight:
+    """How a model's media are sized, and the rule that puts them in the prompt."""
+
+    images: ImageSettings
+    videos: VideoSettings
+    rule: MediaRule
+
+
+@dataclasses.dataclass(frozen=True)
+class Processor:
+    config: ModelConfig
+    tokenizer: Tokenizer | None = None
+    template: ChatTemplate | None = None
+    sight: Sight | None = None
+
+    def prepare(self, prompt: Any, options: PromptOptions, *, images: Any = None, videos: Any = None) -> Prompt:
+        if _is_token_ids(prompt):
+            token_ids = self._given_ids(prompt)
+            _, parts = read_messages("", images=images, videos=videos)
+        else:
+            messages, parts = read_messages(prompt, images=images, videos=videos)
+            if parts:
+                self._require_sight(parts[0])
+            token_ids = self._encode(prompt, messages, options)
+        check_token_ids(token_ids, self.config.decoder.vocab_size)
+        items, media = self._expand(token_ids, parts, options)
+        result = build_prompt(items, self.tokenizer, media)
+        check_context(len(result), self.config.decoder.context_length)
+        return result
+
+    def with_clips(
+        self, messages: Sequence[Mapping[str, Any]], options: PromptOptions, *, images: Any = None, videos: Any = None
+    ) -> list[dict[str, Any]]:
+        """The messages with their media read into them, so that they no longer depend on any file."""
+        turns, parts = read_messages(messages, images=images, videos=videos)
+        slots = [slot for turn in turns if isinstance(turn["content"], list) for slot in turn["content"]]
+        for slot, part in zip((slot for slot in slots if slot["type"] != "text"), parts, strict=True):
+            slot[part.kind] = self.load_clip(part, options)
+        return turns
+
+    def load_clip(self, part: MediaPart, options: PromptOptions) -> Clip:
+        sight = self._require_sight(part)
+        if isinstance(part.source, Clip):
+            return part.source
+        if part.kind == "image":
+            return load_image(part.source, sight.images.with_options(**{**options.image_options, **part.options}))
+        return load_video(part.source, sight.videos.with_options(**{**options.video_options, **part.options}))
+
+    def cut(self, clip: Clip) -> tuple[list[Patches], SeenMedia]:
+        assert self.sight is not None and self.config.vision is not None
+        settings = self.sight.images if clip.timestamps is None else self.sight.videos
+        groups, rows, columns = token_grid(clip, self.config.vision)
+        _, height, width, _ = clip.frames.shape
+        seen = SeenMedia(clip.name, width, height, clip.frame_count, clip.fps, groups * rows * columns)
+        return cut_patches(clip, self.config.vision, settings), seen
+
+    def _require_sight(self, part: MediaPart) -> Sight:
+        if self.sight is None:
+            name = source_name(part.source, part.kind)
+            raise InputError(f"{name} was given to a {self.config.family} model that has no vision tower")
+        return self.sight
+
+    def _given_ids(self, prompt: Any) -> list[int]:
+        token_ids = as_token_ids(prompt)
+        if token_ids.ndim == 0 or token_ids.size != token_ids.shape[-1]:
+            raise InputError(f"a prompt is one row of token ids, not {list(token_ids.shape)}; see generate_batch")
+        return list(token_ids.reshape(-1).tolist())
+
+    def _encode(self, prompt: Any, messages: list[dict[str, Any]], options: PromptOptions) -> list[int]:
+        if self.tokenizer is None:
+            raise InputError("this model has no tokenizer (tokenizer.json), so its prompts must be token ids")
+        if self.template is None or options.raw:
+            if not isinstance(prompt, str):
+                reason = "raw=True skips the chat template" if options.raw else "this model has no chat template"
+                raise InputError(f"{reason}, so the prompt must be a string or token ids, not messages")
+            if options.tools or options.template_options or options.enable_thinking:
+                raise InputError("tools, thinking and template options need a chat template, and none is in use")
+            return self.tokenizer.encode(prompt, control_tokens=options.control_tokens, add_special_tokens=True)
+        return encode_chat(
+            self.tokenizer,
+            self.template,
+            messages,
+            control_tokens=options.control_tokens,
+            add_generation_prompt=options.add_generation_prompt,
+            continue_final_message=options.continue_final_message,
+            tools=options.tools,
+            options=_template_variables(self.template, options),
+        )
+
+    def _expand(
+        self, token_ids: list[int], parts: list[MediaPart], options: PromptOptions
+    ) -> tuple[list[Item], list[SeenMedia]]:
+        """Replaces each placeholder, and the tokens around it, by what the family's rule makes of its media."""
+        if not parts:
+            return list(token_ids), []
+        sight, tokens = self._require_sight(parts[0]), self.config.media_tokens
+        assert tokens is not None
+        waiting = {}
+        for kind, placeholder in (("image", tokens.image), ("video", tokens.video)):
+            waiting[placeholder] = [part for part in parts if part.kind == kind]
+            if token_ids.count(placeholder) != len(waiting[placeholder]):
+                raise InputError(
+                    f"the prompt has {token_ids.count(placeholder)} {kind} placeholders (token {placeholder}) "
+                    f"for {len(waiting[placeholder])} {kind}s; there must be one for each"
+                )
+        items: list[Item] = []
+        media = []
+        for before, token, after in zip([None, *token_ids], token_ids, [*token_ids[1:], None], strict=False):
+            if token in waiting:
+                clip = self.load_clip(waiting[token].pop(0), options)
+                pictures, seen = self.cut(clip)
+                items += sight.rule(self.config, clip, pictures)
+                media.append(seen)
+            elif not ((token == tokens.start and after in waiting) or (token == tokens.end and before in waiting)):
+                items.append(token)
+        return items, media
+
+
+def check_context(tokens: int, context_length: int) -> None:
+    if tokens > context_length:
+        raise CapacityError(
+            f"{tokens} tokens do not fit the model's context of {context_length}; "
+            "shorten the prompt, lower the pixel budgets, or extend the context with a YaRN override"
+        )
+
+
+def _is_token_ids(prompt: Any) -> bool:
+    if isinstance(prompt, list | tuple):
+        return bool(prompt) and not isinstance(prompt[0], str | Mapping)
+    return hasattr(prompt, "__array__") and not isinstance(prompt, str) and hasattr(prompt, "shape")
+
+
+def _template_variables(template: ChatTemplate, options: PromptOptions) -> dict[str, Any]:
+    variables = dict(options.template_options)
+    if options.enable_thinking is not None:
+        variables["enable_thinking"] = options.enable_thinking
+    # Asking a model that has no such switch not to think is common in shared code, and harmless.
+    if variables.get("enable_thinking") is False and "enable_thinking" not in template.variables:
+        del variables["enable_thinking"]
+    for name in [*variables, *(["tools"] if options.tools else [])]:
+        if name not in template.variables:
+            close = difflib.get_close_matches(name, template.variables, n=1, cutoff=0.8)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise InputError(f"this model's chat template does not use {name}{hint}")
+    return variables

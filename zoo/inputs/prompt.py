@@ -1,0 +1,122 @@
+"""One prompt on the host: its tokens, their three-axis positions, and the pictures that fill its placeholders."""
+
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from zoo.configs.model import ModelConfig
+from zoo.errors import InputError
+from zoo.inputs.clip import Clip
+from zoo.inputs.tokenizer import Tokenizer
+from zoo.models.tower import Patches
+
+
+class Visual(NamedTuple):
+    """A run of placeholder tokens for these pictures, at `offsets` [3, tokens] from the position reached so far."""
+
+    token_id: int
+    pictures: Sequence[Patches]
+    offsets: np.ndarray
+    advance: int
+
+
+# A token id, text still to be tokenised, or pictures.
+Item = int | str | Visual
+# A family's position rule: what one image or video becomes in the prompt.
+MediaRule = Callable[[ModelConfig, Clip, Sequence[Patches]], list[Item]]
+
+
+@dataclasses.dataclass(frozen=True)
+class SeenMedia:
+    """How the model saw one image or video. `fps` is None for an image."""
+
+    name: str
+    width: int
+    height: int
+    frames: int
+    fps: float | None
+    tokens: int
+
+
+class Picture(NamedTuple):
+    """Its features take the place of the `count` tokens from `start`."""
+
+    patches: Patches
+    start: int
+    count: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prompt:
+    """`token_ids` [length] lie at `positions` [3, length]; whatever follows them starts at position `advance`."""
+
+    token_ids: np.ndarray
+    positions: np.ndarray
+    advance: int
+    pictures: tuple[Picture, ...] = ()
+    media: tuple[SeenMedia, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def position_at(self, index: int) -> int:
+        """The position reached before token `index`, which must be text or the end."""
+        return self.advance if index == len(self) else int(self.positions[0, index])
+
+    def part(self, start: int, stop: int) -> "Prompt":
+        """These tokens as a prompt of their own. Neither end may lie in a picture."""
+        origin = self.position_at(start)
+        pictures = tuple(p._replace(start=p.start - start) for p in self.pictures if start <= p.start < stop)
+        positions = self.positions[:, start:stop] - origin
+        return Prompt(self.token_ids[start:stop], positions, self.position_at(stop) - origin, pictures)
+
+    def fingerprints(self) -> np.ndarray:
+        """[length, 4]: what each token is and where. Equal beginnings leave equal caches."""
+        identities = self.token_ids.astype(np.int64)
+        for picture in self.pictures:
+            digest = hashlib.blake2b(np.asarray(picture.patches.pixels).data, digest_size=7).digest()
+            identities[picture.start : picture.start + picture.count] = -1 - int.from_bytes(digest)
+        return np.column_stack([identities, *self.positions])
+
+
+def build_prompt(items: Sequence[Item], tokenizer: Tokenizer | None, media: Sequence[SeenMedia] = ()) -> Prompt:
+    ids: list[np.ndarray] = []
+    positions: list[np.ndarray] = []
+    pictures: list[Picture] = []
+    length = position = 0
+    for visual, run in itertools.groupby(items, key=lambda item: item if isinstance(item, Visual) else None):
+        if visual is None:
+            ids.append(np.array(_tokenize(list(run), tokenizer)))
+            offsets, advance = np.tile(np.arange(len(ids[-1])), (3, 1)), len(ids[-1])
+        else:
+            offsets, advance = visual.offsets, visual.advance
+            ids.append(np.full(offsets.shape[1], visual.token_id))
+            each = len(ids[-1]) // len(visual.pictures)
+            pictures += [Picture(p, length + index * each, each) for index, p in enumerate(visual.pictures)]
+        positions.append(position + offsets)
+        length, position = length + len(ids[-1]), position + advance
+    if not length:
+        raise InputError("the prompt is empty")
+    token_ids, all_positions = np.concatenate(ids).astype(np.int32), np.concatenate(positions, 1).astype(np.int32)
+    return Prompt(token_ids, all_positions, position, tuple(pictures), tuple(media))
+
+
+def _tokenize(items: list[Any], tokenizer: Tokenizer | None) -> list[int]:
+    """Text that a media rule wrote is tokenised together with its neighbours, as if it had been in the template."""
+    if not any(isinstance(item, str) for item in items):
+        return items
+    if tokenizer is None:
+        raise InputError("this family writes text around its media, which needs a tokenizer, and there is none")
+    ids: list[int] = []
+    for is_control, group in itertools.groupby(items, key=lambda item: item in tokenizer.control_ids):
+        stretch = list(group)
+        if not is_control and any(isinstance(item, str) for item in stretch):
+            pieces = itertools.groupby(stretch, key=lambda item: isinstance(item, str))
+            text = "".join("".join(piece) if written else tokenizer.decode(list(piece)) for written, piece in pieces)
+            stretch = tokenizer.encode(text)
+        ids += stretch
+    return ids
