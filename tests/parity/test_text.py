@@ -1,0 +1,88 @@
+"""Every family's decoder against transformers, through a folder that transformers saved."""
+
+import numpy as np
+import pytest
+
+import zoo
+from tests.support.compare import assert_close, relative_error
+from tests.support.tiny import token_ids
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+reference = pytest.importorskip("tests.support.reference")
+
+
+@pytest.mark.parametrize("name", reference.MODELS)
+def test_logits(saved, name):
+    peer, _, model = saved(name)
+    ids = token_ids(1, 150)
+    assert_close(model.logits(ids), peer(input_ids=torch.tensor(ids).long()).logits.numpy())
+
+
+@pytest.mark.parametrize("name", reference.TEXT_MODELS)
+def test_greedy_tokens(saved, name):
+    peer, _, model = saved(name)
+    ids = token_ids(1, 150)
+    expected = reference.greedy(peer, 20, input_ids=torch.tensor(ids).long())
+    assert model.generate(ids[0], max_new_tokens=20, ignore_eos=True).token_ids == expected
+
+
+def test_repetition_penalty(saved):
+    peer, _, model = saved("qwen2")
+    ids = token_ids(1, 150)
+    expected = reference.greedy(peer, 20, input_ids=torch.tensor(ids).long(), repetition_penalty=1.7)
+    assert model.generate(ids[0], max_new_tokens=20, ignore_eos=True).token_ids != expected
+    assert model.generate(ids[0], max_new_tokens=20, ignore_eos=True, repetition_penalty=1.7).token_ids == expected
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+        {"rope_type": "yarn", "factor": 3.0, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False, "beta_fast": 900},
+        {"rope_type": "linear", "factor": 2.5},
+    ],
+)
+@pytest.mark.parametrize("name", ["qwen2", "qwen3_5"])
+def test_rope_overrides(saved, name, scaling):
+    peer, folder, plain = saved(name)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.get_text_config().rope_parameters.update({"original_max_position_embeddings": 4096, **scaling})
+    scaled = type(peer).from_pretrained(folder, config=config).requires_grad_(False)
+    ids = token_ids(1, 150)
+    expected = scaled(input_ids=torch.tensor(ids).long()).logits.numpy()
+    assert_close(zoo.load(folder, overrides={"rope_scaling": scaling}).logits(ids), expected)
+    assert relative_error(plain.logits(ids), expected) > 1e-3
+
+
+@pytest.mark.parametrize("name", reference.MODELS)
+def test_transformers_opens_a_random_model_that_we_saved(saved, name, tmp_path):
+    peer, _, model = saved(name)
+    fresh = zoo.random(model.config, dtype="float32", seed=3)
+    fresh.save(tmp_path / "fresh")
+    opened, report = type(peer).from_pretrained(
+        tmp_path / "fresh", experts_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values())
+    ids = token_ids(1, 150)
+    assert_close(fresh.logits(ids), opened(input_ids=torch.tensor(ids).long()).logits.detach().numpy())
+
+
+def test_sampling_filters_keep_the_same_tokens():
+    from zoo.generation.sampling import filtered_logits
+
+    logits = np.random.default_rng(0).normal(0, 3, (5, 1001)).astype(np.float32)
+    for temperature, top_k, top_p, min_p in [(0.7, 20, 0.8, 0), (1.5, 0, 0.95, 0.01), (1, 1, 1, 0), (2, 5000, 0.01, 0)]:
+        warpers = transformers.LogitsProcessorList(
+            [
+                transformers.TemperatureLogitsWarper(float(temperature)),
+                transformers.TopKLogitsWarper(top_k or 1001),
+                transformers.TopPLogitsWarper(top_p),
+                transformers.MinPLogitsWarper(min_p),
+            ]
+        )
+        expected = warpers(None, torch.tensor(logits)).softmax(-1).numpy()
+        for row, wanted in zip(logits, expected, strict=True):
+            shares = np.exp(filtered_logits(row, temperature, top_k, top_p, min_p))
+            assert np.array_equal(shares > 0, wanted > 0)
+            assert_close(shares / shares.sum(), wanted)

@@ -1,0 +1,77 @@
+"""Tiny models of awkward sizes that need no reference library."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+
+import zoo
+from tests.support import tokenizer
+from zoo.configs.decoder import (
+    AttentionConfig,
+    BlockConfig,
+    DecoderConfig,
+    DeltaNetConfig,
+    MlpConfig,
+    MoeConfig,
+    NormConfig,
+)
+from zoo.configs.model import MediaTokens, ModelConfig
+from zoo.configs.rope import RopeConfig
+from zoo.configs.vision import VisionConfig
+
+VOCAB = 277
+MEDIA_TOKENS = MediaTokens(tokenizer.IMAGE_PAD, tokenizer.VIDEO_PAD, tokenizer.VISION_START, tokenizer.VISION_END)
+
+_EXPERTS = MoeConfig(7, 3, 12, shared=MlpConfig(20))
+_LINEAR = BlockConfig(DeltaNetConfig(2, 6, 10, 14), _EXPERTS)
+_FULL = BlockConfig(AttentionConfig(6, 2, 24, qk_norm=True, gated=True), _EXPERTS)
+HYBRID = ModelConfig(
+    "qwen3_5_moe",
+    DecoderConfig(
+        VOCAB, 40, (_LINEAR, _FULL, _LINEAR), RopeConfig(12, 1e3, sections=(2, 2, 2)), 8192, NormConfig(1e-6, True)
+    ),
+    VisionConfig(2, 24, 2, 36, 40, position_table=5),
+    MEDIA_TOKENS,
+)
+DENSE = ModelConfig(
+    "qwen3",
+    DecoderConfig(
+        VOCAB,
+        36,
+        tuple(BlockConfig(AttentionConfig(4, 2, 10, qk_norm=True, window=w), MlpConfig(52)) for w in (None, 9)),
+        RopeConfig(10, 500.0),
+        8192,
+    ),
+)
+
+
+def shaken(params, seed=0):
+    """Default norm gains and biases would hide mistakes."""
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(
+        lambda w: jax.device_put(np.asarray(w) + rng.normal(0, 0.2, w.shape).astype(w.dtype)) if w.ndim == 1 else w,
+        params,
+    )
+
+
+def write_checkpoint(config, folder):
+    model = zoo.random(config, dtype="float32")
+    dataclasses.replace(model, params=shaken(model.params)).save(folder)
+    if config.vision is not None:
+        edit_json(folder / "preprocessor_config.json", size={"shortest_edge": 32**2, "longest_edge": 2**24})
+    return tokenizer.write_tokenizer(folder)
+
+
+def edit_json(path, **changes):
+    values = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(values | changes))
+
+
+def token_ids(*shape, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, shape, dtype=np.int32)
+
+
+def picture(width, height, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
