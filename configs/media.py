@@ -91,7 +91,8 @@ def _checked_options(kind: str, options: Mapping[str, Any], known: Collection[st
             raise InputError(f"unknown {kind} option {key!r}; the options are {', '.join(known)}")
         if value is None:
             continue
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 2**63
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and -(2**63) < value < 2**63
+        cast: type
         if key in ("start", "end"):
             valid, wanted, cast = is_number and value >= 0, "a number of seconds, 0 or more", float
         elif key == "fps":
@@ -114,11 +115,11 @@ def _keep_ordered(settings: PatchSettings, changes: dict[str, Any], low: str, hi
     changes.update({low: max(maximum // margin, 1)} if high in changes else {high: minimum * margin})
 
 
-_CLIP_STATISTICS = {"mean": (0.48145466, 0.4578275, 0.40821073), "std": (0.26862954, 0.26130258, 0.27577711)}
+_CLIP_STATISTICS: dict[str, Any] = {"mean": (0.48145466, 0.4578275, 0.40821073), "std": (0.26862954, 0.26130258, 0.27577711)}
 _PAIRS: dict[str, Any] = {"merge_size": 2, "temporal_patch_size": 2}
-_QWEN3_VL = _PAIRS | {"patch_size": 16, "mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5)}
-_QWEN2_5_VL = _PAIRS | {"patch_size": 14} | _CLIP_STATISTICS
-_LING3_VL = _PAIRS | {"patch_size": 16} | _CLIP_STATISTICS
+_QWEN3_VL: dict[str, Any] = _PAIRS | {"patch_size": 16, "mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5)}
+_QWEN2_5_VL: dict[str, Any] = _PAIRS | {"patch_size": 14} | _CLIP_STATISTICS
+_LING3_VL: dict[str, Any] = _PAIRS | {"patch_size": 16} | _CLIP_STATISTICS
 
 QWEN3_VL_IMAGES = ImageSettings(**_QWEN3_VL, min_pixels=64 * 32**2, max_pixels=16_384 * 32**2)
 QWEN2_5_VL_IMAGES = ImageSettings(**_QWEN2_5_VL, min_pixels=4 * 28**2, max_pixels=16_384 * 28**2)

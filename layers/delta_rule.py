@@ -105,9 +105,12 @@ def _to_chunks(x: jax.Array) -> jax.Array:
 
 def _decay_between(log_decay: jax.Array) -> jax.Array:
     """[..., chunk] -> [..., chunk, chunk]: what is left at token i of something written at token j <= i, else 0."""
-    total = jnp.cumsum(log_decay, axis=-1)
+    # Running sums lose small decays that follow a huge one. Whole numbers add exactly, so they are summed apart.
+    whole = lax.stop_gradient(jnp.round(log_decay))
+    totals = [jnp.cumsum(part, axis=-1) for part in (whole, log_decay - whole)]
+    between = sum(total[..., :, None] - total[..., None, :] for total in totals)
     # Subtract and mask before exp: the other order overflows, in the gradient too.
-    return jnp.exp(jnp.where(np.tri(CHUNK, dtype=bool), total[..., :, None] - total[..., None, :], -jnp.inf))
+    return jnp.exp(jnp.where(np.tri(CHUNK, dtype=bool), between, -jnp.inf))
 
 
 def _invert_unit_lower(matrix: jax.Array, precision: lax.Precision) -> jax.Array:

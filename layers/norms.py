@@ -34,5 +34,6 @@ class LayerNorm(nnx.Module):
         self.bias = weight((width,), (None,), zeros, precise=True)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        standard = jax.nn.standardize(x.astype(jnp.float32), epsilon=self.eps, algorithm="stable")
+        centred = x - jnp.mean(x, axis=-1, keepdims=True, dtype=jnp.float32)
+        standard = centred * lax.rsqrt(jnp.mean(centred * centred, axis=-1, keepdims=True) + self.eps)
         return (standard * self.weight[...] + self.bias[...]).astype(x.dtype)

@@ -7,7 +7,7 @@ supplies `params`, a nested dict of arrays, and `bind` puts them into the module
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,7 @@ def weight(
 
 
 def weights_of(module: nnx.Module) -> dict[Path, Weight]:
-    return {tuple(path): found for path, found in nnx.to_flat_state(nnx.state(module, Weight))}
+    return {cast(Path, path): found for path, found in nnx.to_flat_state(nnx.state(module, Weight))}
 
 
 def shape_of(described: Weight) -> tuple[int, ...]:

@@ -39,15 +39,13 @@ def scan_chunks(chunks: Chunks, state: jax.Array) -> tuple[jax.Array, jax.Array]
     batch, heads, count, size, key_dim = chunks.queries.shape
     dtype, value_dim = chunks.values.dtype, chunks.values.shape[-1]
 
-    def product(left: Any, right: Any, start: jax.Array | None = None) -> jax.Array:
-        if start is not None:
-            return pl.run_state(lambda total: plgpu.wgmma(total, left, right))(plgpu.ACC.init(start))
-
-        def from_zero(total: Any) -> jax.Array:
-            plgpu.wgmma(total, left, right)
+    def products(*pairs: tuple[Any, Any]) -> jax.Array:
+        def accumulate(total: Any) -> jax.Array:
+            for left, right in pairs:
+                plgpu.wgmma(total, left, right)
             return total[...]
 
-        return pl.run_scoped(from_zero, plgpu.ACC((left.shape[0], right.shape[1])))
+        return pl.run_scoped(accumulate, plgpu.ACC((pairs[0][0].shape[0], _VALUE_BLOCK)))
 
     def publish(buffer: Any, value: jax.Array) -> None:
         buffer[...] = value.astype(dtype)
@@ -61,10 +59,10 @@ def scan_chunks(chunks: Chunks, state: jax.Array) -> tuple[jax.Array, jax.Array]
         def step(index: Any, *buffers: Any) -> jax.Array:
             queries, recall_keys, write_keys, values, solve, read, output, state = buffers
             publish(state_buffer, state)
-            publish(error_buffer, values[...].astype(jnp.float32) - product(recall_keys, state_buffer))
-            publish(update_buffer, product(solve, error_buffer))
-            output[...] = product(read, update_buffer, product(queries, state_buffer)).astype(dtype)
-            return product(write_keys.transpose((1, 0)), update_buffer, state * decay[head, index[0]])
+            publish(error_buffer, values[...].astype(jnp.float32) - products((recall_keys, state_buffer)))
+            publish(update_buffer, products((solve, error_buffer)))
+            output[...] = products((read, update_buffer), (queries, state_buffer)).astype(dtype)
+            return state * decay[head, index[0]] + products((write_keys.transpose((1, 0)), update_buffer))
 
         def fetch_state(buffer: Any, arrived: Any) -> jax.Array:
             plgpu.copy_gmem_to_smem(first_state.at[head, :, columns], buffer, arrived)

@@ -140,5 +140,6 @@ def make_processor(name, folder):
 
 
 def greedy(peer, count, **inputs):
+    inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
     output = peer.generate(**inputs, max_new_tokens=count, do_sample=False, eos_token_id=[], pad_token_id=0)
     return output[0, inputs["input_ids"].shape[1] :].tolist()

@@ -18,9 +18,10 @@ from zoo.checkpoint.shards import Listing, list_tensors
 from zoo.checkpoint.source import Source, open_source
 from zoo.configs.decoder import DecoderConfig, MoeConfig
 from zoo.configs.fields import Fields, parse_json
+from zoo.configs.overrides import apply_overrides
 from zoo.errors import CheckpointError
 from zoo.families import autoencoder_kl
-from zoo.families.registry import apply_overrides, family_of, read_config
+from zoo.families.registry import family_of, read_config
 from zoo.layers.weights import dtype_of, shape_of
 from zoo.models.cache import empty_cache
 

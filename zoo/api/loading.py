@@ -22,10 +22,11 @@ from zoo.checkpoint.write import Origin
 from zoo.configs.fields import parse_json
 from zoo.configs.media import read_image_settings, read_video_settings
 from zoo.configs.model import ModelConfig
+from zoo.configs.overrides import apply_overrides
 from zoo.configs.presets import PRESETS
 from zoo.configs.vae import VAE_PRESETS, VaeConfig
 from zoo.errors import ConfigError, InputError
-from zoo.families.registry import PATCH_SIZES, apply_overrides, default_sight, family_of, read_config
+from zoo.families.registry import PATCH_SIZES, default_sight, family_of, read_config
 from zoo.generation.settings import Settings, check_setting, read_defaults
 from zoo.inputs.chat import read_chat_template
 from zoo.inputs.processor import Processor, Sight
@@ -72,7 +73,7 @@ def load(
     if overrides:
         files["config.json"] = json.dumps(apply_overrides(values, overrides), indent=2).encode()
     tokenizer = read_tokenizer(files)
-    defaults = read_defaults(files, tokenizer and tokenizer.eos_token_id)
+    defaults = read_defaults(files, tokenizer.eos_token_id if tokenizer else None)
     processor = Processor(
         config, tokenizer, read_chat_template(files), None if only == "text" else _read_sight(config, files)
     )

@@ -84,7 +84,8 @@ class Model(SeesMedia):
                 rows.append(self.processor.prepare(prompt, rendering, **media_of_row))
             except InputError as error:
                 raise type(error)(f"prompt {index}: {error}") from None
-        keys, replies = row_keys(rows, settings.seed), {}
+        keys = row_keys(rows, settings.seed)
+        replies: dict[int, Reply] = {}
         # Prompts of similar length go together, so that little is padding.
         order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
         for start in range(0, len(order), batch_size):

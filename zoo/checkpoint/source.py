@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from zoo.errors import CheckpointError
 
@@ -95,10 +96,17 @@ def open_source(
 
 def _download(repository: str, revision: str | None, subfolder: str, patterns: Collection[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class PassingBar(tqdm):
+        """Shown on terminals and in notebooks only, and gone once it is done."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"leave": False, "disable": options.get("disable") or None})
 
     wanted = [str(PurePosixPath(subfolder, pattern)) for pattern in patterns]
     with _hub_errors(repository, revision):
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted))
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted, tqdm_class=PassingBar))
 
 
 @contextlib.contextmanager

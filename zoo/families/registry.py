@@ -13,6 +13,7 @@ from zoo.checkpoint.write import Origin
 from zoo.configs.fields import Fields
 from zoo.configs.media import settings_files
 from zoo.configs.model import ModelConfig
+from zoo.configs.overrides import SECTIONS, apply_overrides
 from zoo.errors import ConfigError
 from zoo.families import llama, qwen2, qwen2_5_vl, qwen3, qwen3_5, qwen3_vl
 from zoo.families.family import Family
@@ -35,7 +36,6 @@ FAMILIES: dict[str, Family] = {
 }
 
 PATCH_SIZES = ("patch_size", "temporal_patch_size", "merge_size")
-_SECTIONS = ("text_config", "vision_config")
 # Keys that describe training, generation or the tool that saved the file, and leave the model's function alone.
 _HARMLESS = re.compile(
     r"_.*|.*_token_ids?|.*dropout.*|.*dtype|.*_version|.*_loss.*|(mtp|output|unsloth)_.*|architectures|auto_map"
@@ -77,30 +77,10 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
     return values
 
 
-def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Objects are merged. In a nested config, a plain key applies to `text_config` and to the top level if it is there."""
-    if not isinstance(overrides, Mapping):
-        raise ConfigError(f"overrides must be a dict of config.json keys, not {overrides!r}")
-    if not isinstance(values.get("text_config"), Mapping):
-        return _merged(values, overrides)
-    outer = {key: value for key, value in overrides.items() if key in values or key in _SECTIONS}
-    inner = {key: value for key, value in overrides.items() if key not in outer or key in values["text_config"]}
-    inner.pop("model_type", None)
-    return _merged(_merged(values, {"text_config": inner}), outer)
-
-
-def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in changes.items():
-        both_objects = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        merged[key] = _merged(base[key], value) if both_objects else value
-    return merged
-
-
 def _settings(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """The keys of a config and of its sections, with their values."""
     for key, value in values.items():
-        if key in _SECTIONS and isinstance(value, Mapping):
+        if key in SECTIONS and isinstance(value, Mapping):
             yield from value.items()
         else:
             yield key, value

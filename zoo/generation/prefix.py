@@ -63,7 +63,7 @@ class KeptCache:
                 return None, 0
             length = self.snapshot.length
             layers = tuple(self.snapshot.states.get(index, layer) for index, layer in enumerate(layers))
-        lengths, offsets = jax.device_put(tuple(np.int32([[length], [prompt.position_at(length) - length]])))
+        lengths, offsets = jax.device_put(tuple(np.array([[length], [prompt.position_at(length) - length]], np.int32)))
         return dataclasses.replace(self.cache, layers=layers, lengths=lengths, position_offsets=offsets), length
 
 

@@ -66,7 +66,7 @@ def row_keys(prompts: Sequence[Prompt], seed: int | None) -> np.ndarray:
     for content in (prompt.token_ids.tobytes() for prompt in prompts):
         keys.append(np.random.SeedSequence(seed, spawn_key=(zlib.crc32(content), repeats[content])).generate_state(2))
         repeats[content] += 1
-    return np.stack(keys)
+    return np.array(keys, np.uint32)
 
 
 @dataclasses.dataclass
@@ -112,7 +112,7 @@ class Run:
             _Row(
                 prompt,
                 min(settings.max_new_tokens, context - len(prompt)),
-                tokenizer and Transcript(tokenizer, prompt.token_ids.tolist(), stop_strings=settings.stop),
+                Transcript(tokenizer, prompt.token_ids.tolist(), stop_strings=settings.stop) if tokenizer else None,
             )
             for prompt in prompts
         ]
@@ -190,7 +190,7 @@ class Run:
             ending,
             np.float32(settings.temperature),
             np.int32(min(settings.top_k, vocab)),
-            *np.float32([settings.top_p, settings.min_p, settings.repetition_penalty, settings.presence_penalty]),
+            *map(np.float32, (settings.top_p, settings.min_p, settings.repetition_penalty, settings.presence_penalty)),
         )
         return loop.Controls(*jax.device_put(controls))
 
@@ -219,7 +219,7 @@ class Run:
                 ids, scores = choices.top_ids[step, index].tolist(), choices.top_logprobs[step, index].tolist()
                 row.top_logprobs.append(dict(zip(ids, scores, strict=True)))
             stopped, spent = token in ending, len(row.token_ids) == row.budget
-            pieces = []
+            pieces: list[Piece] = []
             if row.transcript is not None:
                 pieces = [] if stopped else row.transcript.push(token)
                 pieces += row.transcript.finish() if stopped or spent else []

@@ -14,12 +14,12 @@ from zoo.models.tower import Patches
 
 
 class PlacedPicture(NamedTuple):
-    """Its features take the place of `count` tokens of one row, from `start`."""
+    """Its features take the place of as many `tokens` of one row, from `start`."""
 
     patches: Patches
     row: Any
     start: Any
-    count: Any
+    tokens: Any
 
 
 @jax.tree_util.register_dataclass
@@ -59,7 +59,7 @@ class Inputs:
                 real = slice(len(prompt))
                 token_ids[row, real], valid[row, real] = prompt.token_ids, True
                 positions[:, row, real], advance[row] = prompt.positions, prompt.advance
-                pictures += [PlacedPicture(p.patches, *np.int32([row, p.start, p.count])) for p in prompt.pictures]
+                pictures += [PlacedPicture(p.patches, row, p.start, p.tokens) for p in prompt.pictures]
         return cls(token_ids, valid, positions, advance, tuple(pictures))
 
     def columns(self, start: int, size: int) -> tuple[Any, Any, Any]:

@@ -27,11 +27,11 @@ def cut_patches(clip: Clip, config: VisionConfig, settings: PatchSettings) -> li
     # Indexed [row, column, frame, y, (x, channel)].
     cells = clip.frames.reshape(frames, grid[0], side, grid[1], side * 3).transpose(1, 3, 0, 2, 4)
     rows, columns = coordinates[valid].T
+    mean, std = np.array([settings.mean, settings.std], np.float32)
     groups = []
     for first in range(0, frames, depth):
         pixels = np.zeros((len(valid), depth, side, side * 3), np.uint8)
         pixels[valid] = cells[rows, columns, first : first + depth]
-        mean, std = np.float32(settings.mean), np.float32(settings.std)
         groups.append(Patches(pixels.reshape(len(valid), -1), coordinates, valid, grid, mean, std))
     return groups
 

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,11 +43,11 @@ class SeenMedia:
 
 
 class Picture(NamedTuple):
-    """Its features take the place of the `count` tokens from `start`."""
+    """Its features take the place of as many `tokens`, from `start`."""
 
     patches: Patches
     start: int
-    count: int
+    tokens: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,7 +79,7 @@ class Prompt:
         identities = self.token_ids.astype(np.int64)
         for picture in self.pictures:
             digest = hashlib.blake2b(np.asarray(picture.patches.pixels).data, digest_size=7).digest()
-            identities[picture.start : picture.start + picture.count] = -1 - int.from_bytes(digest)
+            identities[picture.start : picture.start + picture.tokens] = -1 - int.from_bytes(digest)
         return np.column_stack([identities, *self.positions])
 
 
@@ -88,21 +88,27 @@ def build_prompt(items: Sequence[Item], tokenizer: Tokenizer | None, media: Sequ
     positions: list[np.ndarray] = []
     pictures: list[Picture] = []
     length = position = 0
-    for visual, run in itertools.groupby(items, key=lambda item: item if isinstance(item, Visual) else None):
-        if visual is None:
-            ids.append(np.array(_tokenize(list(run), tokenizer)))
+    for run in _runs(items):
+        if isinstance(run, list):
+            ids.append(np.array(_tokenize(run, tokenizer)))
             offsets, advance = np.tile(np.arange(len(ids[-1])), (3, 1)), len(ids[-1])
         else:
-            offsets, advance = visual.offsets, visual.advance
-            ids.append(np.full(offsets.shape[1], visual.token_id))
-            each = len(ids[-1]) // len(visual.pictures)
-            pictures += [Picture(p, length + index * each, each) for index, p in enumerate(visual.pictures)]
+            offsets, advance = run.offsets, run.advance
+            ids.append(np.full(offsets.shape[1], run.token_id))
+            each = len(ids[-1]) // len(run.pictures)
+            pictures += [Picture(p, length + index * each, each) for index, p in enumerate(run.pictures)]
         positions.append(position + offsets)
         length, position = length + len(ids[-1]), position + advance
     if not length:
         raise InputError("the prompt is empty")
     token_ids, all_positions = np.concatenate(ids).astype(np.int32), np.concatenate(positions, 1).astype(np.int32)
     return Prompt(token_ids, all_positions, position, tuple(pictures), tuple(media))
+
+
+def _runs(items: Sequence[Item]) -> Iterator[Any]:
+    """Each `Visual`, and what lies between them as lists."""
+    for visual, run in itertools.groupby(items, key=lambda item: isinstance(item, Visual)):
+        yield from run if visual else [list(run)]
 
 
 def _tokenize(items: list[Any], tokenizer: Tokenizer | None) -> list[int]:

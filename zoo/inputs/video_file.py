@@ -38,6 +38,8 @@ class _DamageError(Exception):
 class VideoFile:
     """The frames of a file from `start` to `end` seconds: their `timeline`, and the `size` at which they are shown."""
 
+    _timed: bool
+
     def __init__(self, file: IO[bytes], name: str, start: float | None, end: float | None) -> None:
         self._file, self._name = file, name
         with self._reporting_damage():
@@ -146,7 +148,8 @@ class VideoFile:
         return self._timeline(times, last[1] * self._tick)
 
     def _list_frames(self) -> Timeline:
-        ticks, last_duration = [], 0
+        ticks: list[Any] = []
+        last_duration = 0
         for frame in self._every_frame():
             ticks.append(frame.pts)
             last_duration = getattr(frame, "duration", 0)

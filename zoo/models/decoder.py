@@ -53,7 +53,7 @@ def embed(params: Params, token_ids: jax.Array) -> jax.Array:
 
 def head(params: Params, hidden: jax.Array) -> jax.Array:
     """[..., width] -> float32 logits [..., vocab]"""
-    return _project(hidden, params.get("head", params["embedding"])["weight"], jnp.float32)
+    return _project(hidden, params["head" if "head" in params else "embedding"]["weight"], jnp.float32)
 
 
 def forward(

@@ -40,7 +40,7 @@ def read_rope(
 
 
 def _read_scaling(rope: Fields, text: Fields) -> RopeScaling | None:
-    # An override may add one spelling of the kind to a config that has the other.
+    # A re-saved file can have both spellings, as "mrope" beside "yarn".
     kinds = [rope.choice(key, (*_PLAIN, "linear", "yarn", "llama3"), "default") for key in ("rope_type", "type")]
     kind = next((kind for kind in kinds if kind not in _PLAIN), None)
     key = "original_max_position_embeddings"

@@ -21,7 +21,7 @@ from zoo.families.common.rope import write_rope
 _MOST_LAYERS = 1024
 
 # Options of related models that would change the result, each with the value that leaves it alone.
-_NEUTRAL = {
+_NEUTRAL: dict[str, Any] = {
     "attn_logit_softcapping": None,
     "final_logit_softcapping": None,
     "clip_qkv": None,
@@ -133,7 +133,7 @@ def read_decoder(
         rope=rope,
         context_length=context,
         norm=NormConfig(text.number("rms_norm_eps", eps), zero_centered),
-        tied_head=text.flag("tie_word_embeddings", False) | fields.flag("tie_word_embeddings", False),
+        tied_head=fields.flag("tie_word_embeddings", text.flag("tie_word_embeddings", False)),
     )
 
 

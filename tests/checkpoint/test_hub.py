@@ -1,0 +1,104 @@
+"""The hub client against a stand-in on loopback. It reads its address at import, so each case is a new process."""
+
+import contextlib
+import hashlib
+import http.server
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import zoo
+from zoo.checkpoint.write import write_checkpoint
+
+COMMIT = "c0ffee" + "0" * 34
+REFUSALS = {"gated": (401, "GatedRepo"), "absent": (404, "RepoNotFound"), "v9": (404, "RevisionNotFound")}
+
+
+@contextlib.contextmanager
+def hub(folder):
+    """Serves `folder` as every repository but those in REFUSALS. Yields its address and the files downloaded whole."""
+    files, downloaded = {path.name: path.read_bytes() for path in folder.iterdir()}, []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            steps = self.path.partition("?")[0].split("/")
+            if refusal := next((REFUSALS[step] for step in steps if step in REFUSALS), None):
+                return self.reply(refusal[0], b"{}", {"X-Error-Code": refusal[1]})
+            if "tree" in steps:
+                entries = [{"type": "file", "path": n, "size": len(c), "oid": digest(c)} for n, c in files.items()]
+                return self.reply(200, json.dumps(entries).encode())
+            if steps[1] == "api":
+                model = {"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+                return self.reply(200, json.dumps(model).encode())
+            content = files[steps[-1]]
+            if wanted := self.headers.get("Range"):
+                first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+                return self.reply(206, content[first : last + 1])
+            if self.command == "GET":
+                downloaded.append(steps[-1])
+            return self.reply(200, content, {"ETag": f'"{digest(content)}"', "X-Repo-Commit": COMMIT})
+
+        do_HEAD = do_GET
+
+        def reply(self, status, content, headers=None):
+            self.send_response(status)
+            for key, value in {"Content-Length": len(content), **(headers or {})}.items():
+                self.send_header(key, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(content)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", downloaded
+        server.shutdown()
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+def outcomes(address, cache, *calls):
+    """What each expression gives, or the ZooError that it raises."""
+    script = "import sys, zoo\nfor call in sys.argv[1:]:\n try: print(repr(eval(call)))\n except zoo.ZooError as e: print(repr(e))"
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": address, "HF_HOME": str(cache), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    command = [sys.executable, "-c", script, *calls]
+    result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+def closed_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+@pytest.mark.parametrize("shard_bytes", [100_000, 10**9], ids=["sharded", "one file"])
+def test_inspect_fetches_no_weights(original, tmp_path, shard_bytes):
+    model = zoo.load(original)
+    write_checkpoint(tmp_path / "repo", model.origin, model.params, shard_bytes=shard_bytes)
+    with hub(tmp_path / "repo") as (address, downloaded):
+        assert outcomes(address, tmp_path / "cache", "zoo.inspect('a/b').problems") == ["()"]
+    assert set(downloaded) - {"model.safetensors.index.json"} == {"config.json"}
+
+
+def test_loading_refusals_and_the_cache_when_the_hub_is_down(original, tmp_path):
+    calls = ["zoo.load('a/b')", "zoo.load('a/gated')", "zoo.load('a/absent')", "zoo.load('a/b', revision='v9')"]
+    with hub(original) as (address, _):
+        loaded, gated, absent, revision = outcomes(address, tmp_path, *calls)
+    assert loaded == repr(zoo.load(original))
+    assert "a/gated is gated" in gated and "hf auth login" in gated
+    assert "a/absent is neither a folder nor a hub repository" in absent
+    assert "a/b has no revision 'v9'" in revision
+    cached, unreachable = outcomes(closed_address(), tmp_path, calls[0], "zoo.load('a/other')")
+    assert cached == loaded and "cannot fetch a/other from the hub" in unreachable

@@ -1,0 +1,119 @@
+"""Configs and tensor indexes of real checkpoints. Their chat templates are in tests/inputs."""
+
+import dataclasses
+import json
+import re
+
+import pytest
+
+import zoo
+from tests.support.published import published_files, published_folder
+from zoo.configs.presets import PRESETS
+from zoo.families.registry import family_of, read_config
+from zoo.generation.settings import read_defaults
+
+pytestmark = pytest.mark.filterwarnings("error:config.json has keys", "error:generation_config.json sets")
+
+
+def published_config(name, *without):
+    values = json.loads(published_files(name)["config.json"])
+    return read_config({key: value for key, value in values.items() if key not in without})
+
+
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [
+        *((name, name) for name in ("qwen3-0.6b", "qwen3-4b", "qwen3-30b-a3b", "qwen3.5-0.8b", "qwen3.5-9b")),
+        ("qwen3.5-35b-a3b", "qwen3.5-35b-a3b"),
+        ("qwen3.6-35b-a3b", "qwen3.5-35b-a3b"),
+        ("qwen2.5-vl-7b-instruct", "qwen2.5-vl-7b"),
+        ("qwen3-vl-8b-instruct", "qwen3-vl-8b"),
+        ("qwen3-vl-8b-finetune", "qwen3-vl-8b"),
+        ("qwen3-vl-30b-a3b-thinking", "qwen3-vl-30b-a3b"),
+    ],
+)
+def test_presets_are_the_published_configs(name, preset):
+    assert published_config(name) == PRESETS[preset]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("qwen3-0.6b", "qwen3-30b-a3b", "qwen3-embedding-0.6b", "qwen3.5-0.8b", "qwen3.5-35b-a3b"),
+        *("qwen2.5-vl-3b-instruct", "qwen3-vl-2b-instruct", "qwen3-vl-4b-instruct", "qwen3-vl-8b-instruct"),
+    ],
+)
+def test_without_an_index_the_parameter_count_is_transformers(name):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    config = transformers.AutoConfig.from_pretrained(published_folder(name))
+    with torch.device("meta"):
+        peer = getattr(transformers, config.architectures[0])(config)
+    report = zoo.inspect(published_folder(name))
+    assert sum(report.parameters.values()) == peer.num_parameters()
+    assert "has neither model.safetensors" in report.problems[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "skipped"),
+    [
+        ("qwen3-4b", 0),
+        ("qwen3.5-9b", 15),
+        ("qwen3.6-35b-a3b", 19),
+        ("qwen3.5-18b-reap-a3b", 0),
+        ("qwen2.5-vl-7b-instruct", 0),
+        ("qwen3-vl-8b-finetune", 0),
+        ("qwen3-vl-30b-a3b-thinking", 0),
+    ],
+)
+def test_every_name_is_accounted_for(tmp_path, name, skipped):
+    files = published_files(name)
+    for file in ("config.json", "model.safetensors.index.json"):
+        (tmp_path / file).write_bytes(files[file])
+    index, report = json.loads(files["model.safetensors.index.json"]), zoo.inspect(tmp_path)
+    assert report.problems == ()
+    assert (report.used_tensors, len(report.skipped_tensors)) == (len(index["weight_map"]) - skipped, skipped)
+    if not skipped:
+        assert 2 * sum(report.parameters.values()) == index["metadata"]["total_size"]
+
+
+@pytest.mark.parametrize("name", ["qwen3-4b", "qwen3.6-35b-a3b", "qwen2.5-vl-7b-instruct", "qwen3-vl-30b-a3b-thinking"])
+def test_a_random_model_is_saved_under_the_published_names(name):
+    config, index = published_config(name), json.loads(published_files(name)["model.safetensors.index.json"])
+    assert set(family_of(config).name_table(config, {}).by_name()) == {
+        tensor for tensor in index["weight_map"] if not tensor.startswith("mtp.")
+    }
+
+
+def test_the_qwen2_decoder_against_the_one_inside_qwen2_5_vl():
+    files = published_files("qwen2.5-vl-7b-instruct")
+    values = {k: v for k, v in json.loads(files["config.json"]).items() if k not in ("vision_config", "rope_scaling")}
+    config = read_config(values | {"model_type": "qwen2"})
+    names = [name for name in json.loads(files["model.safetensors.index.json"])["weight_map"] if "visual" not in name]
+    assert family_of(config).name_table(config, {}).problems(dict.fromkeys(names)) == []
+    seeing = PRESETS["qwen2.5-vl-7b"].decoder
+    assert dataclasses.replace(config.decoder, rope=seeing.rope) == seeing
+
+
+def test_shapes_of_fused_experts_in_both_orders():
+    rows = published_files("qwen3.6-35b-a3b")["shard-25-shapes.tsv"].decode().splitlines()
+    newer = {name: tuple(map(int, shape.split(","))) for name, _, shape in map(str.split, rows) if "mtp" not in name}
+    listing = published_files("qwen3-vl-30b-a3b-thinking-fp8")["tensor-listing.txt"].decode()
+    found = re.findall(r"^((?:model|lm_head)\.[\w.]+)\D+?([\d, ]+)[\])]", listing, re.MULTILINE)
+    older = {name: tuple(map(int, re.findall(r"\d+", shape))) for name, shape in found if "scale_inv" not in name}
+    assert (len(newer), len(older)) == (19, 882)
+    for preset, shapes in (("qwen3.5-35b-a3b", newer), ("qwen3-vl-30b-a3b", older)):
+        for known in (shapes, {}):
+            entries = family_of(PRESETS[preset]).name_table(PRESETS[preset], known).by_name()
+            assert {name: entries[name].shape for name in shapes} == shapes
+
+
+@pytest.mark.parametrize("name", ["qwen3-30b-a3b-fp8", "qwen3-vl-30b-a3b-thinking-fp8"])
+def test_fp8_is_refused_by_name(name):
+    with pytest.raises(zoo.ConfigError, match="quantization_config"):
+        published_config(name)
+
+
+def test_generation_defaults():
+    vl = read_defaults(published_files("qwen2.5-vl-7b-instruct"), None)
+    assert (vl.temperature, vl.repetition_penalty, vl.eos_token_ids) == (1e-6, 1.05, (151_645, 151_643))
+    assert read_defaults(published_files("qwen3.5-0.8b"), 248_046).eos_token_ids == (248_046, 248_044)

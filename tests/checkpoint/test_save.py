@@ -1,0 +1,86 @@
+import dataclasses
+import errno
+import shutil
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+
+import zoo
+from tests.checkpoint.test_load import NORM, old_prefixes, separate_experts, transposed_experts, with_unused
+from tests.support.stored import as_bits, read_tensors, with_tensors
+from tests.support.tiny import DENSE, HYBRID
+from zoo.checkpoint import write
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("respell", [dict, old_prefixes, transposed_experts, separate_experts, with_unused])
+def test_tensors_come_back_bit_for_bit(original, tmp_path, respell, dtype):
+    # As published: bfloat16, but for the decay rates.
+    tensors = {n: t if n.endswith("A_log") else t.astype(ml_dtypes.bfloat16) for n, t in read_tensors(original).items()}
+    source = with_tensors(original, tmp_path / "source", respell(tensors))
+    zoo.load(source, dtype=dtype).save(tmp_path / "saved")
+    assert as_bits(read_tensors(tmp_path / "saved")) == as_bits(respell(tensors))
+    for file in source.glob("*.j*"):
+        assert (tmp_path / "saved" / file.name).read_bytes() == file.read_bytes()
+
+
+def test_changed_weights_are_not_rounded_to_the_stored_type(original, tmp_path):
+    tensors = {name: tensor.astype(ml_dtypes.bfloat16) for name, tensor in read_tensors(original).items()}
+    model = zoo.load(with_tensors(original, tmp_path / "source", tensors), dtype="float32")
+    nudged = jax.tree.map(lambda weight: np.asarray(weight) * np.float32(1.0001), model.params)
+    dataclasses.replace(model, params=nudged).save(tmp_path / "saved")
+    assert jax.tree.all(jax.tree.map(np.array_equal, zoo.load(tmp_path / "saved", dtype="float32").params, nudged))
+
+
+def test_overrides_are_saved(original, tmp_path):
+    model = zoo.load(original, overrides={"rope_scaling": {"type": "yarn", "factor": 4}})
+    model.save(tmp_path / "saved")
+    assert zoo.load(tmp_path / "saved").config == model.config != HYBRID
+
+
+def test_nothing_is_overwritten_unasked(original, tmp_path):
+    model = zoo.load(original)
+    write.write_checkpoint(tmp_path / "out", model.origin, model.params, shard_bytes=100_000)
+    (tmp_path / "out" / "notes.txt").write_text("mine")
+    with pytest.raises(zoo.CheckpointError, match="overwrite=True"):
+        model.save(tmp_path / "out")
+    zoo.random(DENSE).save(tmp_path / "out", overwrite=True)
+    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == [
+        "config.json",
+        "model.safetensors",
+        "notes.txt",
+    ]
+
+
+def test_saving_over_the_source_twice_keeps_unused_tensors(original, tmp_path):
+    tensors = with_unused(read_tensors(original))
+    folder = with_tensors(original, tmp_path / "source", tensors)
+    model = zoo.load(folder, dtype="float32")
+    for _ in range(2):
+        model.save(folder, overwrite=True)
+    assert as_bits(read_tensors(folder)) == as_bits(tensors)
+    shutil.rmtree(folder)
+    with pytest.warns(UserWarning, match="2 unused tensors"):
+        model.save(folder)
+    assert NORM in read_tensors(folder)
+
+
+def test_a_full_disk_leaves_the_old_checkpoint(original, tmp_path, monkeypatch):
+    def full(*args, **kwargs):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    folder = shutil.copytree(original, tmp_path / "old")
+    before = {file.name: file.read_bytes() for file in folder.iterdir()}
+    monkeypatch.setattr(write, "save_file", full)
+    for target in (folder, tmp_path / "new"):
+        with pytest.raises(zoo.CheckpointError, match="No space left"):
+            zoo.random(DENSE).save(target, overwrite=True)
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_config_that_its_family_cannot_spell_is_refused(tmp_path):
+    with pytest.raises(zoo.ConfigError, match="cannot describe"):
+        zoo.random(dataclasses.replace(DENSE, family="llama")).save(tmp_path / "out")

@@ -1,0 +1,98 @@
+"""Each fast path in 16 bits against its plain version in float32, on the same operands."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import zoo
+from tests.support.compare import assert_close
+from zoo.layers.attend import attend
+from zoo.layers.delta_rule import chunked_delta_rule, recurrent_delta_rule
+from zoo.layers.experts import apply_by_tiles, apply_per_token
+from zoo.layers.kernels.dispatch import cuda_generation
+from zoo.layers.norms import l2_normalize
+
+pytestmark = pytest.mark.gpu
+
+# bfloat16 keeps 8 bits, so each rounding costs 0.2% on average, and a path has a handful of them.
+ROUNDING = 1e-2
+
+
+def normal(seed, *shape, scale=1.0, dtype=jnp.bfloat16):
+    return jnp.asarray((np.random.default_rng(seed).standard_normal(shape, np.float32) * scale).astype(dtype))
+
+
+def widened(arrays):
+    return [x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arrays]
+
+
+def run_kernel(function, marker, *arrays):
+    """Runs `function`, having made sure that a kernel is part of it and that the switch takes the kernel out."""
+    if marker == "mosaic" and cuda_generation() != 9:
+        pytest.skip("needs Hopper")
+    jitted = jax.jit(function)
+    assert marker in jitted.lower(*arrays).as_text()
+    with zoo.use_kernels(False):
+        assert marker not in jitted.lower(*arrays).as_text()
+    return jitted(*arrays)
+
+
+def expert_operands(tokens, favourites, dtype=jnp.bfloat16):
+    rng = np.random.default_rng(0)
+    ids = jnp.asarray(np.argsort(rng.random((tokens, favourites)), axis=1)[:, :3] + 2, jnp.int32)
+    weights = jnp.asarray(rng.random((tokens, 3), np.float32))
+    banks = normal(2, 24, 768, 256, scale=1 / 16, dtype=dtype), normal(3, 24, 256, 384, scale=1 / 20, dtype=dtype)
+    return normal(1, tokens, 256, dtype=dtype), ids, weights, *banks
+
+
+@pytest.mark.parametrize(
+    ("tokens", "favourites", "dtype"),
+    [(37, 20, jnp.bfloat16), (1001, 20, jnp.bfloat16), (1001, 3, jnp.bfloat16), (333, 9, jnp.float16)],
+)
+def test_experts_with_empty_and_overfull_groups(tokens, favourites, dtype):
+    operands = expert_operands(tokens, favourites, dtype)
+    expected = jax.jit(apply_per_token)(*widened(operands))
+    assert_close(run_kernel(apply_by_tiles, "mosaic", *operands), expected, ROUNDING)
+    with zoo.use_kernels(False):
+        assert_close(jax.jit(apply_by_tiles)(*operands), expected, ROUNDING)
+
+
+def test_expert_gradients():
+    def loss(apply, x, ids, weights, gate_up, down):
+        return jnp.sum(apply(x, ids, weights, gate_up, down) ** 2)
+
+    operands = expert_operands(100, 9)
+    fast, plain = (jax.grad(functools.partial(loss, f), (0, 2, 3, 4)) for f in (apply_by_tiles, apply_per_token))
+    assert_close(run_kernel(fast, "mosaic", *operands), jax.jit(plain)(*widened(operands)), 2 * ROUNDING)
+
+
+@pytest.mark.parametrize("case", ["ordinary", "fast decay", "one key"])
+def test_delta_rule(case):
+    batch, length, heads = 2, 333, 4
+    queries, keys = (l2_normalize(normal(seed, batch, length, 2, 128)).astype(jnp.bfloat16) for seed in (0, 1))
+    log_decay = -jnp.exp(normal(3, batch, length, heads, dtype=jnp.float32) - 4)
+    beta = jax.nn.sigmoid(normal(4, batch, length, heads, dtype=jnp.float32))
+    if case == "fast decay":
+        log_decay = jnp.full_like(log_decay, -30)
+    if case == "one key":
+        keys, log_decay, beta = jnp.broadcast_to(keys[:, :1], keys.shape), 0 * log_decay, jnp.full_like(beta, 0.99)
+    state = normal(5, batch, heads, 128, 128, scale=0.1, dtype=jnp.float32)
+    operands = queries, keys, normal(2, batch, length, heads, 128), log_decay, beta, state
+    # With one key, 64 rounded updates of the state's own size nearly cancel, which multiplies the rounding by 8.
+    tolerance = ROUNDING * (8 if case == "one key" else 1)
+    assert_close(
+        run_kernel(chunked_delta_rule, "mosaic", *operands), jax.jit(recurrent_delta_rule)(*operands), tolerance
+    )
+
+
+@pytest.mark.parametrize(("dim", "causal", "window"), [(72, False, None), (128, True, 50), (256, True, None)])
+def test_attention(dim, causal, window):
+    if cuda_generation() < 8 or (dim > 128 and cuda_generation() != 9):
+        pytest.skip("cuDNN has no kernel for this card")
+    operands = [normal(0, 2, 96, 6, dim), normal(1, 2, 256, 2, dim), normal(2, 2, 256, 2, dim), jnp.array([96, 227])]
+    operands += [jnp.array([0, 131])] if causal else []
+    function = functools.partial(attend, window=window)
+    assert_close(run_kernel(function, "cudnn", *operands), jax.jit(function)(*widened(operands)), ROUNDING)
