@@ -50,29 +50,87 @@ class DeltaNetConfig:
 
 
 @dataclass(frozen=True)
+class KdaConfig:
+    """A delta rule in which each key channel has its own log-decay, between `min_log_decay` and 0 for a token."""
+
+    heads: int
+    head_dim: int
+    conv_kernel: int = 4
+    min_log_decay: float = -5.0
+
+    def __post_init__(self) -> None:
+        if self.min_log_decay >= 0:
+            raise ConfigError(f"the lower bound of the log-decay must be below 0, not {self.min_log_decay}")
+
+
+@dataclass(frozen=True)
+class LatentAttentionConfig:
+    """Causal attention whose keys and values come from one latent for each token, with a gate on each head.
+
+    A key is `plain_dim` channels of its own and `rope_dim` that all heads share. With a `query_rank`, queries pass
+    through a latent too. `score_gain` multiplies the usual softmax scale.
+    """
+
+    heads: int
+    latent_dim: int
+    plain_dim: int
+    rope_dim: int
+    value_dim: int
+    query_rank: int | None = None
+    score_gain: float = 1.0
+
+    @property
+    def key_dim(self) -> int:
+        return self.plain_dim + self.rope_dim
+
+
+@dataclass(frozen=True)
 class MlpConfig:
-    """A SwiGLU feed-forward."""
+    """A SwiGLU feed-forward. A `limit` bounds both factors of its product."""
 
     width: int
     bias: bool = False
+    limit: float | None = None
+
+
+@dataclass(frozen=True)
+class GroupedRouting:
+    """Sigmoid scores. Experts are chosen within the best `kept_groups`, and their weights multiplied by `scale`."""
+
+    groups: int
+    kept_groups: int
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class MoeConfig:
-    """Routed SwiGLU experts, and optionally a shared one behind a sigmoid gate."""
+    """Routed SwiGLU experts, and optionally a shared one, which is behind a sigmoid gate if `shared_gated`.
+
+    Scores are a softmax unless the routing is `grouped`. `limit` is the routed experts', as in `MlpConfig`.
+    """
 
     experts: int
     top_k: int
     width: int
     normalize: bool = True
     shared: MlpConfig | None = None
+    shared_gated: bool = True
+    grouped: GroupedRouting | None = None
+    limit: float | None = None
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
             raise ConfigError(f"cannot choose {self.top_k} experts for each token out of {self.experts}")
+        if self.grouped is None:
+            return
+        groups, kept = self.grouped.groups, self.grouped.kept_groups
+        if self.experts % groups or self.experts < 2 * groups:
+            raise ConfigError(f"{self.experts} experts do not form {groups} equal groups of at least 2")
+        if kept > groups or self.top_k > kept * self.experts // groups:
+            raise ConfigError(f"cannot choose {self.top_k} of {self.experts} experts from {kept} of {groups} groups")
 
 
-MixerConfig = AttentionConfig | DeltaNetConfig
+MixerConfig = AttentionConfig | LatentAttentionConfig | DeltaNetConfig | KdaConfig
 FeedForwardConfig = MlpConfig | MoeConfig
 
 
@@ -97,4 +155,10 @@ class DecoderConfig:
             if isinstance(block.mixer, AttentionConfig) and self.rope.dim not in range(2, block.mixer.head_dim + 1, 2):
                 raise ConfigError(
                     f"the rotary width {self.rope.dim} must be even and at most head_dim, {block.mixer.head_dim}"
+                )
+            if isinstance(block.mixer, LatentAttentionConfig) and (
+                self.rope.dim != block.mixer.rope_dim or self.rope.dim % 2
+            ):
+                raise ConfigError(
+                    f"the rotary width {self.rope.dim} must be even and that of the shared key, {block.mixer.rope_dim}"
                 )

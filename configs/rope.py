@@ -30,14 +30,15 @@ class Llama3Scaling:
 
 
 RopeScaling = LinearScaling | YarnScaling | Llama3Scaling
-RopeLayout = Literal["interleaved", "sectioned"]
+RopeLayout = Literal["interleaved", "sectioned", "spatial_first"]
 
 
 @dataclass(frozen=True)
 class RopeConfig:
     """`sections` counts the channel pairs driven by (time, height, width); without it, time drives all.
 
-    The pairs are dealt out in turn ("interleaved") or in three runs ("sectioned").
+    The pairs are dealt out in turn ("interleaved"), in three runs ("sectioned"), or to height and width in turn
+    with the slowest left to time ("spatial_first").
     """
 
     dim: int

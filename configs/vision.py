@@ -15,6 +15,7 @@ class VisionConfig:
     With a `window` (its side, in patches), only `full_attention_blocks` see the whole picture.
     After each of `deepstack_blocks`, an extra merger makes features that are added to an early decoder layer.
     `positions_per_second` is the pace of the time axis in families that give video no written timestamps.
+    `merger_width` is the hidden width of a merger's MLP, if that is not the width of its input.
     """
 
     depth: int
@@ -35,6 +36,7 @@ class VisionConfig:
     full_attention_blocks: tuple[int, ...] = ()
     deepstack_blocks: tuple[int, ...] = ()
     positions_per_second: float | None = None
+    merger_width: int | None = None
 
     def __post_init__(self) -> None:
         if self.width % (4 * self.heads):

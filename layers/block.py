@@ -5,18 +5,34 @@ from typing import Any
 import jax
 from flax import nnx
 
-from zoo.configs.decoder import AttentionConfig, BlockConfig, DeltaNetConfig, MlpConfig, MoeConfig, NormConfig
+from zoo.configs.decoder import (
+    AttentionConfig,
+    BlockConfig,
+    DeltaNetConfig,
+    KdaConfig,
+    LatentAttentionConfig,
+    MlpConfig,
+    MoeConfig,
+    NormConfig,
+)
 from zoo.layers.attention import Attention, KeyValues
 from zoo.layers.delta_net import GatedDeltaNet, RecurrentState
+from zoo.layers.kda import Kda
+from zoo.layers.latent_attention import LatentAttention, Latents
 from zoo.layers.mlp import GatedMlp
 from zoo.layers.moe import MixtureOfExperts
 from zoo.layers.norms import RmsNorm
 from zoo.layers.router import Routing
 from zoo.layers.span import Span
 
-LayerState = KeyValues | RecurrentState
+LayerState = KeyValues | Latents | RecurrentState
 
-MIXERS: dict[type, Any] = {AttentionConfig: Attention, DeltaNetConfig: GatedDeltaNet}
+MIXERS: dict[type, Any] = {
+    AttentionConfig: Attention,
+    LatentAttentionConfig: LatentAttention,
+    DeltaNetConfig: GatedDeltaNet,
+    KdaConfig: Kda,
+}
 FEED_FORWARDS: dict[type, Any] = {MlpConfig: GatedMlp, MoeConfig: MixtureOfExperts}
 
 

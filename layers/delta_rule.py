@@ -1,6 +1,7 @@
 """The gated delta rule, token by token and in chunks.
 
 For each head, with a float32 state S [key, value]:  S <- exp(g) S;  S <- S + beta k (v - S'k)';  out = S'q.
+g is one number, or one for each key channel (each row of S).
 A token with g = 0 and beta = 0 leaves the state as it was, which is how padding passes through.
 """
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from zoo.layers.channel_decay import decayed_overlaps
 from zoo.layers.kernels import delta_scan
 from zoo.layers.kernels.dispatch import with_gradient_of
 from zoo.layers.linear import contract, precision_for
@@ -25,6 +27,7 @@ def delta_rule(
 
     queries, keys [batch, length, key heads, key dim]; values [batch, length, heads, value dim];
     log_decay, beta [batch, length, heads], float32; state [batch, heads, key dim, value dim], float32.
+    log_decay may also be [batch, length, heads, key dim].
     Neighbouring heads share a key head. Products take their operands in the type of `values`.
     """
     rule = recurrent_delta_rule if values.shape[1] == 1 else chunked_delta_rule
@@ -36,7 +39,7 @@ def recurrent_delta_rule(
 ) -> tuple[jax.Array, jax.Array]:
     def step(state: jax.Array, token: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
         query, key, value, log_decay, beta = token
-        state = state * jnp.exp(log_decay)[..., None, None]
+        state = state * jnp.exp(log_decay).reshape(*state.shape[:2], -1, 1)
         # Both reads use the old state, so that one pass over it serves them.
         recalled, read = jnp.sum(state * key[..., None], axis=-2), jnp.sum(state * query[..., None], axis=-2)
         update = beta[..., None] * (value - recalled)
@@ -62,20 +65,25 @@ def chunked_delta_rule(
     def per_head(x: jax.Array) -> jax.Array:
         return jnp.repeat(x, group, axis=1)
 
-    decay = _decay_between(log_decay)
-    from_start, to_end = jnp.exp(jnp.cumsum(log_decay, axis=-1)), decay[..., -1, :]
-    key_overlap = per_head(contract("...id,...jd->...ij", keys, keys, jnp.float32))
-    query_overlap = per_head(contract("...id,...jd->...ij", queries, keys, jnp.float32))
-    solve = _invert_unit_lower(beta[..., None] * key_overlap * decay, precision_for(dtype)) * beta[..., None, :]
+    if log_decay.ndim == beta.ndim:
+        decay = _decay_between(log_decay)
+        from_start, to_end = jnp.exp(jnp.cumsum(log_decay, axis=-1))[..., None], decay[..., -1, :, None]
+        key_overlap = per_head(contract("...id,...jd->...ij", keys, keys, jnp.float32)) * decay
+        query_overlap = per_head(contract("...id,...jd->...ij", queries, keys, jnp.float32)) * decay
+        whole_decay = from_start[..., -1, 0]
+    else:
+        query_overlap, key_overlap, from_start, to_end = decayed_overlaps(per_head(queries), per_head(keys), log_decay)
+        whole_decay = from_start[..., -1, :]
+    solve = _invert_unit_lower(beta[..., None] * key_overlap, precision_for(dtype)) * beta[..., None, :]
     queries, keys = per_head(queries), per_head(keys)
     chunks = delta_scan.Chunks(
-        queries=(queries * from_start[..., None]).astype(dtype),
-        recall_keys=(keys * from_start[..., None]).astype(dtype),
-        write_keys=(keys * to_end[..., None]).astype(dtype),
+        queries=(queries * from_start).astype(dtype),
+        recall_keys=(keys * from_start).astype(dtype),
+        write_keys=(keys * to_end).astype(dtype),
         values=values,
         solve=solve.astype(dtype),
-        read=(query_overlap * decay).astype(dtype),
-        decay=from_start[..., -1],
+        read=query_overlap.astype(dtype),
+        decay=whole_decay,
     )
     scan = with_gradient_of(scan_chunks, delta_scan.scan_chunks) if delta_scan.supports(chunks) else scan_chunks
     outputs, state = scan(chunks, state)
@@ -90,7 +98,8 @@ def scan_chunks(chunks: delta_scan.Chunks, state: jax.Array) -> tuple[jax.Array,
     def step(state: jax.Array, chunk: delta_scan.Chunks) -> tuple[jax.Array, jax.Array]:
         updates = matmul(chunk.solve, chunk.values - matmul(chunk.recall_keys, state))
         outputs = matmul(chunk.queries, state) + matmul(chunk.read, updates)
-        state = state * chunk.decay[..., None, None] + matmul(chunk.write_keys.swapaxes(-1, -2), updates)
+        state = state * chunk.decay.reshape(*state.shape[:2], -1, 1)
+        state += matmul(chunk.write_keys.swapaxes(-1, -2), updates)
         return state, outputs.astype(dtype)
 
     state, outputs = lax.scan(step, state, jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), chunks))

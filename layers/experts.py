@@ -3,6 +3,7 @@
 `lax.ragged_dot` is not used: on CPU and GPU it multiplies every row by every expert.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -25,6 +26,7 @@ _GATHERED_BYTES = 2**29
 
 class Experts(nnx.Module):
     def __init__(self, config: MoeConfig, width: int) -> None:
+        self.limit = config.limit
         self.gate_up = weight(
             (config.experts, 2 * config.width, width),
             ("expert", "mlp", "embed"),
@@ -38,10 +40,12 @@ class Experts(nnx.Module):
         gate_up, down = self.gate_up[...], self.down[...]
         rarely_shared = 2 * ids.size <= len(down) and not on_cpu()
         apply = apply_per_token if rarely_shared else apply_by_tiles
-        return apply(x.reshape(-1, x.shape[-1]), ids, weights, gate_up, down).reshape(x.shape)
+        return apply(x.reshape(-1, x.shape[-1]), ids, weights, gate_up, down, self.limit).reshape(x.shape)
 
 
-def apply_per_token(x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: jax.Array, down: jax.Array) -> jax.Array:
+def apply_per_token(
+    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: jax.Array, down: jax.Array, limit: float | None = None
+) -> jax.Array:
     """x [tokens, width], ids and weights [tokens, k] -> [tokens, width].
 
     Written as multiply and sum, because XLA then reads the chosen weights in place, where a matmul would copy them.
@@ -50,7 +54,8 @@ def apply_per_token(x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: j
     def chosen(bank: jax.Array) -> jax.Array:
         return bank.at[ids].get(mode="promise_in_bounds").astype(jnp.float32)
 
-    hidden = swiglu(*jnp.split(jnp.sum(chosen(gate_up) * x[:, None, None], axis=-1), 2, axis=-1))
+    gate, up = jnp.split(jnp.sum(chosen(gate_up) * x[:, None, None], axis=-1), 2, axis=-1)
+    hidden = swiglu(gate, up, limit)
     return jnp.sum(jnp.sum(chosen(down) * hidden[:, :, None], axis=-1) * weights[..., None], axis=1)
 
 
@@ -81,25 +86,36 @@ def plan_tiles(ids: jax.Array, experts: int, size: int) -> Tiling:
     return Tiling(tokens, owners, tile_ends[-1], slots.reshape(ids.shape))
 
 
-def apply_by_tiles(x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: jax.Array, down: jax.Array) -> jax.Array:
+def apply_by_tiles(
+    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: jax.Array, down: jax.Array, limit: float | None = None
+) -> jax.Array:
     """As `apply_per_token`, reading an expert's weights once for each tile of its tokens."""
     experts = len(down)
     fair_share = -(-ids.size // experts)
     size = min(1 << (fair_share - 1).bit_length(), _LARGEST_TILE)
-    run = run_tiles
+    run = functools.partial(run_tiles, limit=limit)
     if expert_tiles.supports(x, down):
-        size, run = max(size, expert_tiles.SMALLEST_TILE), with_gradient_of(run_tiles, expert_tiles.run_tiles)  # type: ignore[assignment]
+        fast = functools.partial(expert_tiles.run_tiles, limit=limit)
+        size, run = max(size, expert_tiles.SMALLEST_TILE), with_gradient_of(run, fast)  # type: ignore[assignment]
     tiling = plan_tiles(ids, experts, size)
     outputs = run(x.at[tiling.tokens].get(mode="promise_in_bounds"), tiling.owners, tiling.used, gate_up, down)
     chosen = outputs.reshape(-1, x.shape[-1]).at[tiling.slots].get(mode="promise_in_bounds")
     return jnp.sum(chosen * weights[..., None], axis=1)
 
 
-def run_tiles(tiles: jax.Array, owners: jax.Array, used: jax.Array, gate_up: jax.Array, down: jax.Array) -> jax.Array:
+def run_tiles(
+    tiles: jax.Array,
+    owners: jax.Array,
+    used: jax.Array,
+    gate_up: jax.Array,
+    down: jax.Array,
+    limit: float | None = None,
+) -> jax.Array:
     """[tiles, tile size, width] -> the same, each tile through its owner. Tiles past `used` hold anything."""
 
     def run_tile(tile: jax.Array, owner: jax.Array) -> jax.Array:
-        return project(swiglu(*jnp.split(project(tile, gate_up[owner]), 2, axis=-1)), down[owner])
+        gate, up = jnp.split(project(tile, gate_up[owner]), 2, axis=-1)
+        return project(swiglu(gate, up, limit), down[owner])
 
     def run_if_used(item: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
         index, tile, owner = item

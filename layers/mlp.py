@@ -18,18 +18,24 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
-    return (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)
+def swiglu(gate: jax.Array, up: jax.Array, limit: float | None = None) -> jax.Array:
+    """A `limit` applies to the gate after its activation."""
+    gate = jax.nn.silu(gate.astype(jnp.float32))
+    if limit is not None:
+        gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
+    return (gate * up).astype(up.dtype)
 
 
 class GatedMlp(nnx.Module):
     def __init__(self, config: MlpConfig, width: int) -> None:
+        self.limit = config.limit
         self.gate_up = Linear(width, {"gate": config.width, "up": config.width}, ("mlp", "embed"), bias=config.bias)
         self.down = Linear(config.width, width, ("embed", "mlp"), bias=config.bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[..., width] -> the same"""
-        return self.down(swiglu(*self.gate_up.split(x)))
+        gate, up = self.gate_up.split(x)
+        return self.down(swiglu(gate, up, self.limit))
 
 
 class Mlp(nnx.Module):

@@ -16,7 +16,7 @@ class MixtureOfExperts(nnx.Module):
         self.router = Router(config, width)
         self.experts = Experts(config, width)
         self.shared = GatedMlp(config.shared, width) if config.shared else None
-        self.shared_gate = Linear(width, 1, (None, "embed")) if config.shared else None
+        self.shared_gate = Linear(width, 1, (None, "embed")) if config.shared and config.shared_gated else None
 
     def __call__(self, x: jax.Array, routing: Routing | None = None) -> jax.Array:
         """[..., width] -> the same. A given `routing` takes the place of the router's."""

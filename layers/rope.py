@@ -24,6 +24,13 @@ class Rotation(NamedTuple):
         turned = [first * cos - second * sin, second * cos + first * sin]
         return jnp.concatenate([*(half.astype(x.dtype) for half in turned), x[..., 2 * pairs :]], axis=-1)
 
+    def apply_to_neighbours(self, x: jax.Array) -> jax.Array:
+        """Turn channels (2i, 2i + 1) of [..., tokens, heads, 2 * pairs].
+
+        The even channels come back first. Queries and keys are reordered alike, so their products are unaffected.
+        """
+        return self.apply(jnp.concatenate([x[..., ::2], x[..., 1::2]], axis=-1))
+
 
 def frequencies(config: RopeConfig) -> np.ndarray:
     """Radians per position, [pairs]."""
@@ -62,6 +69,8 @@ def position_axes(config: RopeConfig) -> np.ndarray:
         return np.zeros_like(pair)
     if config.layout == "sectioned":
         return np.repeat(np.arange(3), config.sections)
+    if config.layout == "spatial_first":
+        return np.where(pair < sum(config.sections[1:]), 1 + pair % 2, 0)
     return np.where(pair // 3 < np.take(config.sections, pair % 3), pair % 3, 0)
 
 

@@ -10,7 +10,7 @@ from jax import lax
 from zoo.configs.decoder import MoeConfig
 from zoo.layers.kernels.dispatch import cuda_generation
 from zoo.layers.linear import project
-from zoo.layers.weights import weight
+from zoo.layers.weights import weight, zeros
 
 
 class Routing(NamedTuple):
@@ -34,14 +34,31 @@ def top_k(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     return top_k_by_rank(scores, k) if cuda_generation() else lax.top_k(scores, k)
 
 
+def route_in_groups(config: MoeConfig, scores: jax.Array, bias: jax.Array) -> Routing:
+    """From scores [..., experts]. The bias [experts] sways the choice, but not the weights."""
+    grouped = config.grouped
+    assert grouped is not None
+    biased = lax.stop_gradient(scores + bias).reshape(*scores.shape[:-1], grouped.groups, -1)
+    _, best_groups = top_k(jnp.sum(top_k(biased, 2)[0], axis=-1), grouped.kept_groups)
+    kept = jnp.any(best_groups[..., None] == jnp.arange(grouped.groups), axis=-2)
+    _, ids = top_k(jnp.where(kept[..., None], biased, -jnp.inf).reshape(scores.shape), config.top_k)
+    weights = jnp.take_along_axis(scores, ids, axis=-1)
+    if config.normalize:
+        weights /= jnp.sum(weights, axis=-1, keepdims=True) + 1e-20
+    return Routing(ids, weights * grouped.scale)
+
+
 class Router(nnx.Module):
     def __init__(self, config: MoeConfig, width: int) -> None:
         self.config = config
         self.weight = weight((config.experts, width), (None, "embed"))
+        self.choice_bias = weight((config.experts,), (None,), zeros, precise=True) if config.grouped else None
 
     def __call__(self, x: jax.Array) -> Routing:
         """From [..., width]."""
         logits = project(x, self.weight[...], jnp.float32)
+        if self.choice_bias is not None:
+            return route_in_groups(self.config, jax.nn.sigmoid(logits), self.choice_bias[...])
         chosen, ids = top_k(logits, self.config.top_k)
         if self.config.normalize:
             # The first choice is the largest, which saves softmax its search for the maximum.

@@ -20,7 +20,7 @@ class Span(NamedTuple):
         return jnp.arange(length) < self.counts[:, None]
 
     def append(self, stored: jax.Array, fresh: jax.Array) -> jax.Array:
-        """Write the real tokens of [batch, length, heads, dim] into a cache [batch, capacity, heads, dim]."""
+        """Write the real tokens of [batch, length, ...] into a cache [batch, capacity, ...]."""
         batch, length = fresh.shape[:2]
         slots = jnp.where(self.valid(length), self.starts[:, None] + jnp.arange(length), stored.shape[1])
         return stored.at[jnp.arange(batch)[:, None], slots].set(fresh.astype(stored.dtype), mode="drop")

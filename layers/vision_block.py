@@ -72,7 +72,7 @@ class Merger(nnx.Module):
         self.norm_width = config.merged_width if norm_joined else config.width
         self.merged_width = config.merged_width
         self.norm = _norm(config, self.norm_width)
-        self.mlp = Mlp(config.merged_width, config.merged_width, config.out_width, "gelu")
+        self.mlp = Mlp(config.merged_width, config.merger_width or config.merged_width, config.out_width, "gelu")
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[patches, width] -> [tokens, out width]"""

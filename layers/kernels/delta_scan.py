@@ -20,12 +20,13 @@ class Chunks(NamedTuple):
     values: jax.Array  # [chunk, value dim]
     solve: jax.Array  # [chunk, chunk]: errors against the old state -> the updates that the tokens write
     read: jax.Array  # [chunk, chunk]: updates -> their share of the outputs
-    decay: jax.Array  # over the whole chunk
+    decay: jax.Array  # over the whole chunk: a scalar, or [key dim]
 
 
 def supports(chunks: Chunks) -> bool:
     return (
         mosaic.available(chunks.values.dtype)
+        and chunks.decay.ndim == 3
         and chunks.queries.shape[-1] in (64, 128)
         and chunks.values.shape[-1] % _VALUE_BLOCK == 0
     )

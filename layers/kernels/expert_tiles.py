@@ -1,5 +1,6 @@
 """Tiles of tokens through their experts on Hopper: two grouped matmuls, with SwiGLU fused into the first."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +20,16 @@ def supports(x: jax.Array, down: jax.Array) -> bool:
     return mosaic.available(x.dtype) and down.dtype == x.dtype and width % 128 == 0 and inner % 128 == 0
 
 
-def run_tiles(tiles: jax.Array, owners: jax.Array, used: jax.Array, gate_up: jax.Array, down: jax.Array) -> jax.Array:
+def run_tiles(
+    tiles: jax.Array,
+    owners: jax.Array,
+    used: jax.Array,
+    gate_up: jax.Array,
+    down: jax.Array,
+    limit: float | None = None,
+) -> jax.Array:
     """As `zoo.layers.experts.run_tiles`. Unused tiles are neither read nor written."""
-    hidden = _grouped_matmul(tiles, owners, used, gate_up, 2, swiglu, *TUNE["up"])
+    hidden = _grouped_matmul(tiles, owners, used, gate_up, 2, functools.partial(swiglu, limit=limit), *TUNE["up"])
     return _grouped_matmul(hidden, owners, used, down, 1, lambda product: product, *TUNE["down"])
 
 

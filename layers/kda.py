@@ -1,0 +1,65 @@
+"""KDA: the gated delta rule with a bounded decay for each key channel."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from zoo.configs.decoder import KdaConfig, NormConfig
+from zoo.layers.delta_net import RecurrentState
+from zoo.layers.delta_rule import delta_rule
+from zoo.layers.linear import Linear
+from zoo.layers.norms import RmsNorm, l2_normalize
+from zoo.layers.short_conv import ShortConv
+from zoo.layers.span import Span
+from zoo.layers.weights import weight, zeros
+
+
+def _step_biases(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Mostly far below 0, so that channels remember over many time scales."""
+    return jax.random.uniform(key, shape, minval=-9, maxval=-1)
+
+
+class Kda(nnx.Module):
+    def __init__(self, config: KdaConfig, width: int, norm: NormConfig) -> None:
+        self.config = config
+        inner = config.heads * config.head_dim
+        segments = dict.fromkeys(("query", "key", "value", "step", "gate"), inner) | {"beta": config.heads}
+        self.inputs = Linear(width, segments, ("heads", "embed"))
+        self.conv = ShortConv(3 * inner, config.conv_kernel)
+        self.log_rate = weight((config.heads,), ("heads",), zeros, precise=True)
+        self.step_bias = weight((inner,), ("heads",), _step_biases, precise=True)
+        self.norm = RmsNorm(config.head_dim, norm)
+        self.out = Linear(inner, width, ("embed", "heads"))
+
+    @staticmethod
+    def empty_state(config: KdaConfig, batch: int, capacity: int, dtype: DTypeLike) -> RecurrentState:
+        return RecurrentState(
+            jnp.zeros((batch, config.conv_kernel - 1, 3 * config.heads * config.head_dim), dtype),
+            jnp.zeros((batch, config.heads, config.head_dim, config.head_dim), jnp.float32),
+        )
+
+    def __call__(self, x: jax.Array, span: Span, state: RecurrentState | None) -> tuple[jax.Array, RecurrentState]:
+        """[batch, length, width] -> the same, and the state after the real tokens."""
+        config = self.config
+        batch, length, _ = x.shape
+        by_head = (batch, length, config.heads, config.head_dim)
+        if state is None:
+            state = self.empty_state(config, batch, length, x.dtype)
+        *qkv, step, gates, beta = self.inputs.split(x)
+        convolved, conv_tail = self.conv(jnp.concatenate(qkv, axis=-1), state.conv_tail, span.counts)
+        queries, keys, values = (part.reshape(by_head) for part in jnp.split(convolved, 3, axis=-1))
+
+        valid = span.valid(length)[..., None]
+        step = (step.astype(jnp.float32) + self.step_bias[...]).reshape(by_head)
+        log_decay = config.min_log_decay * jax.nn.sigmoid(jnp.exp(self.log_rate[...])[:, None] * step)
+        mixed, memory = delta_rule(
+            l2_normalize(queries) * config.head_dim**-0.5,
+            l2_normalize(keys),
+            values.astype(x.dtype),
+            jnp.where(valid[..., None], log_decay, 0),
+            jnp.where(valid, jax.nn.sigmoid(beta.astype(jnp.float32)), 0),
+            state.memory,
+        )
+        gated = self.norm(mixed).reshape(gates.shape) * jax.nn.sigmoid(gates.astype(jnp.float32))
+        return self.out(gated.astype(x.dtype)), RecurrentState(conv_tail, memory)

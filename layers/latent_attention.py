@@ -1,0 +1,93 @@
+"""Gated latent attention. Every head's keys and values are projections of one latent, which is all that is cached."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from zoo.configs.decoder import LatentAttentionConfig, NormConfig
+from zoo.layers.attend import attend
+from zoo.layers.kernels import cudnn_attention
+from zoo.layers.linear import Linear, contract
+from zoo.layers.norms import RmsNorm
+from zoo.layers.span import Span
+
+# Expanding a key costs as much as about a hundred queries save by meeting it expanded.
+_MOST_ABSORBED_QUERIES = 64
+
+
+class Latents(NamedTuple):
+    """[batch, capacity, latent dim + rope dim]: the normed latent, then the turned key that all heads share.
+
+    They lie side by side because decoding uses the two as one key.
+    """
+
+    entries: jax.Array
+
+
+class LatentAttention(nnx.Module):
+    def __init__(self, config: LatentAttentionConfig, width: int, norm: NormConfig) -> None:
+        self.config = config
+        heads, rank = config.heads, config.query_rank
+        segments = {"latent": config.latent_dim + config.rope_dim, "gate": heads}
+        self.inputs = Linear(width, segments | ({"query": rank} if rank else {}), (None, "embed"))
+        # The norms of latents keep the default epsilon whatever the model's other norms use.
+        self.query_norm = RmsNorm(rank, NormConfig()) if rank else None
+        self.latent_norm = RmsNorm(config.latent_dim, NormConfig())
+        self.query = Linear(rank or width, heads * config.key_dim, ("heads", None if rank else "embed"))
+        self.key_value = Linear(config.latent_dim, heads * (config.plain_dim + config.value_dim), ("heads", None))
+        self.out = Linear(heads * config.value_dim, width, ("embed", "heads"))
+
+    @staticmethod
+    def empty_state(config: LatentAttentionConfig, batch: int, capacity: int, dtype: DTypeLike) -> Latents:
+        return Latents(jnp.zeros((batch, capacity, config.latent_dim + config.rope_dim), dtype))
+
+    def __call__(self, x: jax.Array, span: Span, state: Latents | None) -> tuple[jax.Array, Latents | None]:
+        """[batch, length, width] -> the same, and the state with these tokens appended."""
+        config = self.config
+        batch, length, _ = x.shape
+        entries, gates, *query_latent = self.inputs.split(x)
+        queries = self.query(x if self.query_norm is None else self.query_norm(*query_latent))
+        plain, turned = jnp.split(queries.reshape(batch, length, config.heads, -1), [config.plain_dim], axis=-1)
+        turned = span.rotation.apply_to_neighbours(turned)
+        latents, shared_keys = jnp.split(entries, [config.latent_dim], axis=-1)
+        shared_keys = span.rotation.apply_to_neighbours(shared_keys[:, :, None])[:, :, 0]
+        entries = jnp.concatenate([self.latent_norm(latents), shared_keys], axis=-1)
+        if state is not None:
+            state = Latents(span.append(state.entries, entries))
+            entries = state.entries.astype(x.dtype)
+        mix = self.absorbed if length <= _MOST_ABSORBED_QUERIES else self.expanded
+        gated = mix(plain, turned, entries, span) * jax.nn.sigmoid(gates.astype(jnp.float32))[..., None]
+        return self.out(gated.astype(x.dtype).reshape(batch, length, -1)), state
+
+    def absorbed(self, plain: jax.Array, turned: jax.Array, entries: jax.Array, span: Span) -> jax.Array:
+        """Query parts [batch, length, heads, dim] and `Latents.entries` -> [batch, length, heads, value dim].
+
+        The key projection moves to the queries and the value projection to the result, so the cache is read as it is.
+        """
+        config = self.config
+        by_head = self.key_value.weight[...].reshape(config.heads, -1, config.latent_dim)
+        to_keys, to_values = jnp.split(by_head, [config.plain_dim], axis=1)
+        queries = jnp.concatenate([contract("bqhd,hdl->bqhl", plain, to_keys), turned], axis=-1)
+        # Whole entries serve as values too: cutting the result is free, where cutting the cache would copy it.
+        mixed = self._attend(queries, entries[:, :, None], entries[:, :, None], span)
+        return contract("bqhl,hdl->bqhd", mixed[..., : config.latent_dim], to_values)
+
+    def expanded(self, plain: jax.Array, turned: jax.Array, entries: jax.Array, span: Span) -> jax.Array:
+        """As `absorbed`, through each head's own keys and values."""
+        config = self.config
+        by_head = (*entries.shape[:2], config.heads)
+        latents, shared_keys = jnp.split(entries, [config.latent_dim], axis=-1)
+        keys, values = jnp.split(self.key_value(latents).reshape(*by_head, -1), [config.plain_dim], axis=-1)
+        shared_keys = jnp.broadcast_to(shared_keys[:, :, None], (*by_head, config.rope_dim))
+        queries, keys = jnp.concatenate([plain, turned], axis=-1), jnp.concatenate([keys, shared_keys], axis=-1)
+        if config.value_dim < config.key_dim and cudnn_attention.supports(queries, keys):
+            # The kernel takes only values that are as wide as the keys.
+            values = jnp.pad(values, ((0, 0), (0, 0), (0, 0), (0, config.key_dim - config.value_dim)))
+        return self._attend(queries, keys, values, span)[..., : config.value_dim]
+
+    def _attend(self, queries: jax.Array, keys: jax.Array, values: jax.Array, span: Span) -> jax.Array:
+        scale = self.config.score_gain * self.config.key_dim**-0.5
+        return attend(queries, keys, values, span.starts + span.counts, span.starts, scale=scale)

@@ -1,0 +1,60 @@
+"""Forms of latent attention, grouped routing and limited SwiGLU that only an accelerator chooses, run here by force."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tests.support.compare import assert_close, relative_error
+from zoo.configs.decoder import GroupedRouting, LatentAttentionConfig, MoeConfig, NormConfig
+from zoo.configs.rope import RopeConfig
+from zoo.layers import experts, router
+from zoo.layers.kernels import cudnn_attention
+from zoo.layers.latent_attention import LatentAttention
+from zoo.layers.rope import text_rotation
+from zoo.layers.span import Span
+from zoo.layers.weights import bind, nest, shape_of, weights_of
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def test_latent_attention_pads_its_values_for_the_fused_kernel(monkeypatch):
+    arguments = LatentAttentionConfig(3, 22, 16, 8, 14), 20, NormConfig()
+    described = weights_of(LatentAttention(*arguments))
+    params = nest({path: 0.3 * normal(*shape_of(weight)) for path, weight in described.items()})
+
+    def run():
+        rotation = text_rotation(RopeConfig(8), jnp.broadcast_to(jnp.arange(72), (3, 1, 72)))
+        span = Span(jnp.array([0]), jnp.array([72]), rotation)
+        return bind(LatentAttention, *arguments, params=jax.tree.map(jnp.asarray, params))(
+            normal(1, 72, 20), span, None
+        )[0]
+
+    widths = []
+
+    def kernel(queries, keys, values, key_counts, visible, scale):
+        widths.append(values.shape[-1])
+        return jax.nn.dot_product_attention(queries, keys, values, mask=visible[:, None], scale=scale)
+
+    expected = jax.jit(lambda: run())()
+    monkeypatch.setattr(cudnn_attention, "kernel_generation", lambda dtype: 9)
+    monkeypatch.setattr(cudnn_attention, "attend", kernel)
+    assert_close(jax.jit(lambda: run())(), expected)
+    assert set(widths) == {24}
+
+
+def test_grouped_routing_by_rank(monkeypatch):
+    config = MoeConfig(15, 4, 8, grouped=GroupedRouting(5, 2, 2.5))
+    scores, bias = 1 / (1 + np.exp(normal(40, 15))), normal(15, seed=1) - 1
+    expected = jax.jit(lambda: router.route_in_groups(config, scores, bias))()
+    monkeypatch.setattr(router, "top_k", router.top_k_by_rank)
+    assert_close(jax.jit(lambda: router.route_in_groups(config, scores, bias))(), expected)
+
+
+def test_the_limit_applies_per_token_as_in_tiles():
+    ids = np.random.default_rng(0).integers(0, 5, (9, 2), dtype=np.int32)
+    arrays = normal(9, 12), ids, normal(9, 2), normal(5, 14, 12, seed=1), normal(5, 12, 7, seed=2)
+    per_token, by_tiles = (jax.jit(f, static_argnums=5) for f in (experts.apply_per_token, experts.apply_by_tiles))
+    assert_close(per_token(*arrays, 0.7), by_tiles(*arrays, 0.7))
+    assert relative_error(per_token(*arrays, None), by_tiles(*arrays, 0.7)) > 0.1
