@@ -117,7 +117,7 @@ def _read_sight(config: ModelConfig, files: Mapping[str, bytes]) -> Sight | None
             raise ConfigError(
                 f"the preprocessor's {key} is {wrong.pop()}, but the tower's in config.json is {getattr(config.vision, key)}"
             )
-    return Sight(images, videos, sight.rule)
+    return dataclasses.replace(sight, images=images, videos=videos)
 
 
 def _open_part(source: Source, config: ModelConfig, only: str | None) -> dict[str, StoredTensor]:

@@ -46,10 +46,11 @@ class NameTable:
         *,
         segment: str | None = None,
         expert: int | None = None,
+        columns: slice | None = None,
         shape: Sequence[int] | None = None,
         order: Sequence[int] | None = None,
     ) -> None:
-        """Map a tensor to the weight at a dotted path, or to one segment or expert of it.
+        """Map a tensor to the weight at a dotted path, or to one segment, expert or run of last-axis `columns` of it.
 
         The stored `shape` is needed only where it has other axes than the weight, not just another order.
         """
@@ -62,6 +63,8 @@ class NameTable:
             region[max(len(region) - 2, 0)] = slice(start, start + widths[names.index(segment)])
         if expert is not None:
             region[0] = expert
+        if columns is not None:
+            region[-1] = columns
         region_shape = tuple(part.stop - part.start for part in region if isinstance(part, slice))
         order = tuple(range(len(shape or region_shape)) if order is None else order)
         shape = tuple(shape or (region_shape[order.index(axis)] for axis in range(len(order))))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from zoo.configs.media import ImageSettings, VideoSettings
@@ -38,11 +38,15 @@ class PromptOptions:
 
 @dataclasses.dataclass(frozen=True)
 class Sight:
-    """How a model's media are sized, and the rule that puts them in the prompt."""
+    """How a model's media are sized, and the rule that puts them in the prompt.
+
+    `video_markers` spells the pair of tokens around a whole video, in families that have one.
+    """
 
     images: ImageSettings
     videos: VideoSettings
     rule: MediaRule
+    video_markers: tuple[str, str] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,17 +146,42 @@ class Processor:
                     f"the prompt has {token_ids.count(placeholder)} {kind} placeholders (token {placeholder}) "
                     f"for {len(waiting[placeholder])} {kind}s; there must be one for each"
                 )
+        markers = self._video_markers(sight) if waiting[tokens.video] else []
+        opening, closing = markers[:1], markers[1:]
+        # Templates differ in which wrappers they write, so all of them go and the right ones are put back.
+        token_ids = _without_leading(token_ids, {tokens.start, *opening}, waiting)
+        token_ids = _without_leading(token_ids[::-1], {tokens.end, *closing}, waiting)[::-1]
         items: list[Item] = []
         media = []
-        for before, token, after in zip([None, *token_ids], token_ids, [*token_ids[1:], None], strict=False):
+        for token in token_ids:
             if token in waiting:
                 clip = self.load_clip(waiting[token].pop(0), options)
                 pictures, seen = self.cut(clip)
-                items += sight.rule(self.config, clip, pictures)
+                written = sight.rule(self.config, clip, pictures)
+                items += [*opening, *written, *closing] if token == tokens.video else written
                 media.append(seen)
-            elif not ((token == tokens.start and after in waiting) or (token == tokens.end and before in waiting)):
+            else:
                 items.append(token)
         return items, media
+
+    def _video_markers(self, sight: Sight) -> list[int]:
+        ids = []
+        for marker in sight.video_markers or ():
+            token_id = None if self.tokenizer is None else self.tokenizer.token_id(marker)
+            if token_id is None:
+                raise InputError(f"a video for a {self.config.family} model needs a tokenizer that has {marker}")
+            ids.append(token_id)
+        return ids
+
+
+def _without_leading(token_ids: list[int], wrappers: Container[int], placeholders: Container[int]) -> list[int]:
+    """Drops each run of `wrappers` that leads up to a placeholder."""
+    kept: list[int] = []
+    for token in token_ids:
+        while token in placeholders and kept and kept[-1] in wrappers:
+            kept.pop()
+        kept.append(token)
+    return kept
 
 
 def check_context(tokens: int, context_length: int) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -113,10 +114,16 @@ def _runs(items: Sequence[Item]) -> Iterator[Any]:
 
 def _tokenize(items: list[Any], tokenizer: Tokenizer | None) -> list[int]:
     """Text that a media rule wrote is tokenised together with its neighbours, as if it had been in the template."""
-    if not any(isinstance(item, str) for item in items):
+    added = "".join(item for item in items if isinstance(item, str))
+    if not added:
         return items
     if tokenizer is None:
-        raise InputError("this family writes text around its media, which needs a tokenizer, and there is none")
+        if not added.isspace():
+            raise InputError("this family writes text around its media, which needs a tokenizer, and there is none")
+        warnings.warn(
+            f"with no tokenizer, the {added!r} after a picture is not added; put its id in the prompt", stacklevel=2
+        )
+        return [item for item in items if not isinstance(item, str)]
     ids: list[int] = []
     for is_control, group in itertools.groupby(items, key=lambda item: item in tokenizer.control_ids):
         stretch = list(group)
