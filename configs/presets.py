@@ -1,6 +1,7 @@
 """Published models at full size, for `zoo.random` and the benchmarks. Checkpoints never need these."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from zoo.configs.decoder import (
     AttentionConfig,
@@ -8,6 +9,9 @@ from zoo.configs.decoder import (
     DecoderConfig,
     DeltaNetConfig,
     FeedForwardConfig,
+    GroupedRouting,
+    KdaConfig,
+    LatentAttentionConfig,
     MlpConfig,
     MoeConfig,
     NormConfig,
@@ -18,6 +22,7 @@ from zoo.configs.vision import VisionConfig
 
 QWEN_VL_TOKENS = MediaTokens(image=151_655, video=151_656, start=151_652, end=151_653)
 QWEN3_5_TOKENS = MediaTokens(image=248_056, video=248_057, start=248_053, end=248_054)
+LING3_TOKENS = MediaTokens(image=157_157, video=156_909, start=157_158, end=157_159)
 
 QWEN2_5_VL_TOWER = VisionConfig(
     depth=32,
@@ -68,6 +73,21 @@ def _qwen3_5(
     return ModelConfig("qwen3_5_moe" if isinstance(feed, MoeConfig) else "qwen3_5", decoder, tower, QWEN3_5_TOKENS)
 
 
+def _ling3_experts(
+    experts: int, width: int, limit: float | None = None, shared_limit: float | None = None
+) -> MoeConfig:
+    shared, routing = MlpConfig(width, limit=shared_limit), GroupedRouting(8, 4, 2.5)
+    return MoeConfig(experts, 8, width, shared=shared, shared_gated=False, grouped=routing, limit=limit)
+
+
+def _ling3(
+    width: int, heads: int, group: int, query_rank: int | None, feeds: Sequence[FeedForwardConfig], rope: RopeConfig
+) -> DecoderConfig:
+    linear, full = KdaConfig(heads, 128), LatentAttentionConfig(heads, 512, 128, 64, 128, query_rank)
+    blocks = tuple(BlockConfig(linear if (index + 1) % group else full, feed) for index, feed in enumerate(feeds))
+    return DecoderConfig(157_184, width, blocks, rope, 131_072)
+
+
 _SMOLLM2 = DecoderConfig(
     vocab_size=49_152,
     width=576,
@@ -86,6 +106,18 @@ _QWEN2_5_VL_7B = DecoderConfig(
 )
 _QWEN3_30B = _qwen3(48, 2048, 32, 4, MoeConfig(128, 8, 768), tied=False)
 _QWEN3_5_EXPERTS = MoeConfig(256, 8, 512, shared=MlpConfig(512))
+_LING3_TINY = _ling3(1536, 16, 4, 256, [MlpConfig(4608), *[_ling3_experts(128, 512)] * 23], RopeConfig(64, 6e6))
+_LING3_FLASH_FEEDS: list[FeedForwardConfig] = [
+    *[MlpConfig(6144)] * 2,
+    *[_ling3_experts(512, 768)] * 32,
+    _ling3_experts(512, 768, shared_limit=5.0),
+    *[_ling3_experts(512, 768, limit=4.0, shared_limit=5.0)] * 5,
+    *[_ling3_experts(512, 768, limit=4.0, shared_limit=7.0)] * 2,
+]
+_LING3_FLASH = _ling3(
+    2560, 32, 6, None, _LING3_FLASH_FEEDS, RopeConfig(64, 6e6, sections=(8, 12, 12), layout="spatial_first")
+)
+_LING3_TOWER = dataclasses.replace(_qwen3_tower(2560), merger_width=2560)
 
 PRESETS: dict[str, ModelConfig] = {
     "smollm2-135m": ModelConfig("llama", _SMOLLM2),
@@ -98,4 +130,6 @@ PRESETS: dict[str, ModelConfig] = {
     "qwen3.5-0.8b": _qwen3_5(24, 8, 2, 16, MlpConfig(3584), VisionConfig(12, 768, 12, 3072, 1024), tied=True),
     "qwen3.5-9b": _qwen3_5(32, 16, 4, 32, MlpConfig(12_288), _qwen3_tower(4096), tied=False),
     "qwen3.5-35b-a3b": _qwen3_5(40, 16, 2, 32, _QWEN3_5_EXPERTS, _qwen3_tower(2048), tied=False),
+    "ling-3.0-tiny": ModelConfig("bailing_hybrid", _LING3_TINY),
+    "ling-3.0-flash-vl": ModelConfig("bailing_moe_v3_vl", _LING3_FLASH, _LING3_TOWER, LING3_TOKENS),
 }

@@ -15,13 +15,15 @@ from zoo.configs.media import settings_files
 from zoo.configs.model import ModelConfig
 from zoo.configs.overrides import SECTIONS, apply_overrides
 from zoo.errors import ConfigError
-from zoo.families import llama, qwen2, qwen2_5_vl, qwen3, qwen3_5, qwen3_vl
+from zoo.families import ling3, llama, qwen2, qwen2_5_vl, qwen3, qwen3_5, qwen3_vl
 from zoo.families.family import Family
 from zoo.inputs.processor import Sight
 
 FAMILIES: dict[str, Family] = {
     model_type: family
     for family in (
+        ling3.LING3,
+        ling3.LING3_VL,
         llama.LLAMA,
         qwen2.QWEN2,
         qwen2_5_vl.QWEN2_5_VL,
@@ -101,4 +103,5 @@ def default_sight(config: ModelConfig) -> Sight | None:
     if sight is None or tower is None:
         return None
     sizes = {key: getattr(tower, key) for key in PATCH_SIZES}
-    return Sight(dataclasses.replace(sight.images, **sizes), dataclasses.replace(sight.videos, **sizes), sight.rule)
+    images, videos = dataclasses.replace(sight.images, **sizes), dataclasses.replace(sight.videos, **sizes)
+    return dataclasses.replace(sight, images=images, videos=videos)

@@ -15,7 +15,7 @@ ExpertLayout = Literal["separate", "fused", "transposed"]
 _UNUSED = r"(model\.)?mtp\.|.*\.rotary_(pos_)?emb\.inv_freq$"
 _TEXT_ROOTS = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
 
-_NORMS = {"input_layernorm": "mixer_norm", "post_attention_layernorm": "feed_forward_norm"}
+BLOCK_NORMS = {"input_layernorm": "mixer_norm", "post_attention_layernorm": "feed_forward_norm"}
 _ATTENTION = {
     "q_proj": "qkv:query",
     "k_proj": "qkv:key",
@@ -56,7 +56,7 @@ def decoder_table(
     table.add_module(f"{root}norm", "decoder.norm")
     for index, block in enumerate(config.decoder.blocks):
         stored, ours = f"{root}layers.{index}.", f"decoder.blocks.{index}."
-        table.add_modules(stored, ours, _NORMS)
+        table.add_modules(stored, ours, BLOCK_NORMS)
         if isinstance(block.mixer, DeltaNetConfig):
             _add_delta_net(table, f"{stored}linear_attn.", f"{ours}mixer.", block.mixer)
         else:
