@@ -8,7 +8,7 @@ from tests.support.compare import assert_close, relative_error
 from zoo.configs.decoder import GroupedRouting, LatentAttentionConfig, MoeConfig, NormConfig
 from zoo.configs.rope import RopeConfig
 from zoo.layers import experts, router
-from zoo.layers.kernels import cudnn_attention
+from zoo.layers.kernels import cudnn_attention, dispatch
 from zoo.layers.latent_attention import LatentAttention
 from zoo.layers.rope import text_rotation
 from zoo.layers.span import Span
@@ -58,3 +58,12 @@ def test_the_limit_applies_per_token_as_in_tiles():
     per_token, by_tiles = (jax.jit(f, static_argnums=5) for f in (experts.apply_per_token, experts.apply_by_tiles))
     assert_close(per_token(*arrays, 0.7), by_tiles(*arrays, 0.7))
     assert relative_error(per_token(*arrays, None), by_tiles(*arrays, 0.7)) > 0.1
+
+
+def test_the_limit_reaches_the_hopper_kernel(monkeypatch):
+    monkeypatch.setattr(dispatch, "cuda_generation", lambda: 9)
+    x, gate_up, down = (jnp.zeros(shape, jnp.bfloat16) for shape in ((64, 128), (4, 256, 128), (4, 128, 128)))
+    arrays = x, np.zeros((64, 2), np.int32), normal(64, 2), gate_up, down
+    traced = jax.jit(lambda *arrays: experts.apply_by_tiles(*arrays, 4.25)).trace(*arrays)
+    assert "4.25" in str(traced.jaxpr)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

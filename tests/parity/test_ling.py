@@ -77,7 +77,7 @@ def blank_clip(rows, columns, timestamps=None):
 def test_text_logits_and_greedy_tokens(text_only, query_rank):
     peer, _, model = text_only(query_rank)
     assert_close(model.logits(IDS), peer_logits(peer))
-    expected = reference.greedy(peer, 8, input_ids=torch.tensor(IDS).long())
+    expected = reference.greedy(peer, 8, input_ids=torch.tensor(IDS).long(), attention_mask=torch.ones(IDS.shape))
     assert model.generate(IDS[0], **GREEDY).token_ids == expected
 
 
@@ -97,7 +97,7 @@ def test_yarn_override_and_transformers_opens_what_we_save(text_only, more, tmp_
 
     dataclasses.replace(model, origin=None).save(tmp_path)
     opened, report = transformers.BailingHybridForCausalLM.from_pretrained(
-        tmp_path, output_loading_info=True, experts_implementation="eager"
+        tmp_path, output_loading_info=True, experts_implementation="eager", pad_token_id=None
     )
     assert not any(report.values())
     assert_close(peer_logits(opened), expected)
@@ -111,13 +111,13 @@ def test_the_spelling_that_transformers_saves(text_only):
 
 
 def test_prefill_whole_in_chunks_and_token_by_token(text_only):
-    peer, _, model = text_only(None)
-    empty, expected = model.init_cache(1, 256), peer_logits(peer)
+    model = two_layers(text_only(None).folder)
+    empty, expected = model.init_cache(1, 256), model.logits(IDS)
     logits, whole = model.prefill(model.params, empty, IDS)
     assert_close(logits, expected[:, -1])
     assert [leaf.shape for leaf in whole.layers[1]] == [(1, 256, 22 + 16)]
-    # Latent attention expands its keys for a chunk of 128, and not for the shorter ones.
-    for chunk_size in (128, 16):
+    # Latent attention expands its keys for the longer chunks, and not for the shorter.
+    for chunk_size in (75, 50):
         assert_close(model.prefill(model.params, empty, IDS, chunk_size=chunk_size)[1].layers, whole.layers)
     cache, steps = empty, []
     for token in IDS.T:
@@ -129,9 +129,9 @@ def test_prefill_whole_in_chunks_and_token_by_token(text_only):
 
 def test_left_padding_touches_no_state(text_only):
     model = two_layers(text_only(None).folder)
-    alone_logits, alone = model.prefill(model.params, model.init_cache(1, 256), IDS[:, 5:16])
-    valid = np.arange(16) >= np.array([[5], [0], [16]])
-    padded = Inputs.from_token_ids(np.repeat(IDS[:, :16], 3, axis=0), valid)
+    alone_logits, alone = model.prefill(model.params, model.init_cache(1, 256), IDS[:, 5:])
+    valid = np.arange(150) >= np.array([[5], [0], [150]])
+    padded = Inputs.from_token_ids(np.repeat(IDS, 3, axis=0), valid)
     logits, cache = model.prefill(model.params, model.init_cache(3, 256), padded)
     assert_close(logits[:1], alone_logits)
     assert_close(cache.take_rows([0]).layers, alone.layers)
@@ -173,12 +173,12 @@ def test_images_of_different_sizes_and_one_in_a_later_turn(seeing):
     thin, tall, small = picture(600, 30), picture(90, 170, seed=1), picture(20, 20, seed=2)
     messages = [
         user(image(thin), "Who?", image(tall), "And?"),
-        {"role": "assistant", "content": "A pilot."},
+        {"role": "assistant", "content": "A pilot, next to a rocket."},
         user("Now: ", image(small)),
     ]
     text = (
         f"<|im_start|>user\n{block('image', 19)}\nWho?{block('image', 15)}\nAnd?<|im_end|>\n"
-        f"<|im_start|>assistant\nA pilot.<|im_end|>\n<|im_start|>user\nNow: {block('image', 4)}\n<|im_end|>\n"
+        f"<|im_start|>assistant\nA pilot, next to a rocket.<|im_end|>\n<|im_start|>user\nNow: {block('image', 4)}\n<|im_end|>\n"
     )
     ours = assert_same_run(seeing, messages, text, [seeing.peer.image_features(p) for p in (thin, tall, small)])
     assert ours.positions.min() < 0
@@ -293,7 +293,7 @@ def test_gradients_equal_the_reference(text_only):
 
 def test_bfloat16(seeing):
     exact, model = two_layers(seeing.folder), two_layers(seeing.folder, "bfloat16")
-    inputs = model.prepare("Describe it at some length, please.", images=[picture(205, 110)])
+    inputs = model.prepare("Describe it at some length, please. " * 3, images=[picture(205, 110)])
     logits, cache = model.prefill(model.params, model.init_cache(1, 256), inputs)
     assert (cache.layers[0].memory.dtype, cache.layers[1].entries.dtype) == (np.float32, jax.numpy.bfloat16)
     assert np.isfinite(logits).all()

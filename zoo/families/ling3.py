@@ -130,7 +130,7 @@ def _as_published(fields: Fields) -> Fields:
     values = {key: stored.get(resaved, None) for key, resaved in _RESAVED_KEYS.items()} | dict(stored.values)
     # transformers overwrites head_dim with the rotary width.
     values["head_dim"] = stored.get("linear_head_dim", stored.get("head_dim", None))
-    values["tie_word_embeddings"] = any(level.flag("tie_word_embeddings", False) for level in (fields, stored))
+    values["tie_word_embeddings"] = fields.flag("tie_word_embeddings", stored.flag("tie_word_embeddings", False))
     values["partial_rotary_factor"] = None
     for key in _ROPE_SECTIONS:
         rope = stored.section(key, {})
