@@ -11,7 +11,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from zoo.layers.kernels.dispatch import on_cpu
 from zoo.layers.linear import contract
 
 
@@ -28,28 +30,29 @@ class Overlaps(NamedTuple):
 @jax.checkpoint
 def decayed_overlaps(queries: jax.Array, keys: jax.Array, log_decay: jax.Array) -> Overlaps:
     """From three arrays [..., chunk, key dim], for a chunk that is a power of two."""
-    *leading, size, dim = keys.shape
-    token = np.arange(size)
-    own = jnp.sum(queries.astype(jnp.float32) * keys, axis=-1, keepdims=True)
-    query_overlap = jnp.where(np.eye(size, dtype=bool), own, 0)
-    key_overlap = jnp.zeros_like(query_overlap)
-    # Both are counted within a token's run. `whole` [..., runs, key dim] is the decay over each run.
-    whole = from_start = jnp.exp(log_decay)
-    to_end = jnp.ones_like(from_start)
-    for level in range(size.bit_length() - 1):
-        run = token[:, None] >> level
-        later = run % 2 == 1
-        across = later & (run - 1 == run.T)
-        to_boundary = jnp.where(later, from_start, to_end)
-        near_queries, near_keys = ((x * to_boundary).astype(x.dtype) for x in (queries, keys))
-        query_overlap = jnp.where(across, _products(near_queries, near_keys), query_overlap)
-        key_overlap = jnp.where(across, _products(near_keys, near_keys), key_overlap)
+    size = keys.shape[-2]
+    token = jnp.arange(size)
 
-        pairs = whole.reshape(*leading, -1, 2, dim)
-        neighbour = jnp.repeat(jnp.flip(pairs, axis=-2).reshape(whole.shape), 1 << level, axis=-2)
-        from_start, to_end = from_start * jnp.where(later, neighbour, 1), to_end * jnp.where(later, 1, neighbour)
-        whole = pairs[..., 0, :] * pairs[..., 1, :]
-    return Overlaps(query_overlap, key_overlap, from_start, to_end)
+    def join_runs(within: Overlaps, run: jax.Array) -> tuple[Overlaps, None]:
+        """From the result within each run of this length to the result within each pair of them."""
+        later = (token & run != 0)[:, None]
+        neighbour_ends = (token ^ run) | (run - 1)
+        across = later & (neighbour_ends[:, None] == token | (run - 1))
+        to_boundary = jnp.where(later, within.from_start, within.to_end)
+        near_queries, near_keys = ((x * to_boundary).astype(x.dtype) for x in (queries, keys))
+        over_neighbour = within.from_start.at[..., neighbour_ends, :].get(mode="promise_in_bounds")
+        joined = Overlaps(
+            jnp.where(across, _products(near_queries, near_keys), within.queries),
+            jnp.where(across, _products(near_keys, near_keys), within.keys),
+            within.from_start * jnp.where(later, over_neighbour, 1),
+            within.to_end * jnp.where(later, 1, over_neighbour),
+        )
+        return joined, None
+
+    own = jnp.sum(queries.astype(jnp.float32) * keys, axis=-1, keepdims=True) * np.eye(size, dtype=np.float32)
+    single = Overlaps(own, jnp.zeros_like(own), jnp.exp(log_decay), jnp.ones_like(log_decay))
+    # A loop compiles faster; unrolled, an accelerator can fuse one step into the next.
+    return lax.scan(join_runs, single, 1 << np.arange(size.bit_length() - 1), unroll=not on_cpu())[0]
 
 
 def _products(left: jax.Array, right: jax.Array) -> jax.Array:

@@ -72,7 +72,8 @@ def test_no_array_has_a_key_for_each_pair_of_tokens():
         inner = [getattr(value, "jaxpr", value) for equation in jaxpr.eqns for value in equation.params.values()]
         return max([0, *own, *(largest(value) for value in inner if hasattr(value, "eqns"))])
 
-    assert largest(results_and_gradients.trace(chunked_delta_rule, inputs).jaxpr.jaxpr) <= 2 * inputs[3].size
+    # A gradient stacks one set of keys for each of the 6 run lengths; a key for each pair would be 64 sets.
+    assert largest(results_and_gradients.trace(chunked_delta_rule, inputs).jaxpr.jaxpr) <= 6 * inputs[3].size
 
 
 def test_the_kernel_takes_only_one_decay_for_each_head(monkeypatch):
