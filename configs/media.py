@@ -115,7 +115,10 @@ def _keep_ordered(settings: PatchSettings, changes: dict[str, Any], low: str, hi
     changes.update({low: max(maximum // margin, 1)} if high in changes else {high: minimum * margin})
 
 
-_CLIP_STATISTICS: dict[str, Any] = {"mean": (0.48145466, 0.4578275, 0.40821073), "std": (0.26862954, 0.26130258, 0.27577711)}
+_CLIP_STATISTICS: dict[str, Any] = {
+    "mean": (0.48145466, 0.4578275, 0.40821073),
+    "std": (0.26862954, 0.26130258, 0.27577711),
+}
 _PAIRS: dict[str, Any] = {"merge_size": 2, "temporal_patch_size": 2}
 _QWEN3_VL: dict[str, Any] = _PAIRS | {"patch_size": 16, "mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5)}
 _QWEN2_5_VL: dict[str, Any] = _PAIRS | {"patch_size": 14} | _CLIP_STATISTICS

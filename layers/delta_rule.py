@@ -6,6 +6,7 @@ A token with g = 0 and beta = 0 leaves the state as it was, which is how padding
 """
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,23 @@ import numpy as np
 from jax import lax
 
 from zoo.layers.channel_decay import decayed_overlaps
-from zoo.layers.kernels import delta_scan
+from zoo.layers.kernels import delta_chunks
 from zoo.layers.kernels.dispatch import with_gradient_of
 from zoo.layers.linear import contract, precision_for
 
 CHUNK = 64
+
+
+class Chunks(NamedTuple):
+    """What a chunk needs besides the state at its start. Every field begins [batch, heads, chunks]."""
+
+    queries: jax.Array  # [chunk, key dim], decayed from the chunk's start
+    recall_keys: jax.Array  # [chunk, key dim], decayed from the chunk's start
+    write_keys: jax.Array  # [chunk, key dim], decayed to the chunk's end
+    values: jax.Array  # [chunk, value dim]
+    solve: jax.Array  # [chunk, chunk]: errors against the old state -> the updates that the tokens write
+    read: jax.Array  # [chunk, chunk]: updates -> their share of the outputs
+    decay: jax.Array  # over the whole chunk: a scalar, or [key dim]
 
 
 def delta_rule(
@@ -31,6 +44,8 @@ def delta_rule(
     Neighbouring heads share a key head. Products take their operands in the type of `values`.
     """
     rule = recurrent_delta_rule if values.shape[1] == 1 else chunked_delta_rule
+    if rule is chunked_delta_rule and delta_chunks.supports(keys, values, log_decay):
+        rule = with_gradient_of(rule, delta_chunks.chunked_delta_rule)
     return rule(queries, keys, values, log_decay, beta, state)
 
 
@@ -76,7 +91,7 @@ def chunked_delta_rule(
         whole_decay = from_start[..., -1, :]
     solve = _invert_unit_lower(beta[..., None] * key_overlap, precision_for(dtype)) * beta[..., None, :]
     queries, keys = per_head(queries), per_head(keys)
-    chunks = delta_scan.Chunks(
+    chunks = Chunks(
         queries=(queries * from_start).astype(dtype),
         recall_keys=(keys * from_start).astype(dtype),
         write_keys=(keys * to_end).astype(dtype),
@@ -85,17 +100,16 @@ def chunked_delta_rule(
         read=query_overlap.astype(dtype),
         decay=whole_decay,
     )
-    scan = with_gradient_of(scan_chunks, delta_scan.scan_chunks) if delta_scan.supports(chunks) else scan_chunks
-    outputs, state = scan(chunks, state)
+    outputs, state = _scan_chunks(chunks, state)
     return outputs.reshape(batch, heads, -1, outputs.shape[-1]).swapaxes(1, 2)[:, :length], state
 
 
-def scan_chunks(chunks: delta_scan.Chunks, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _scan_chunks(chunks: Chunks, state: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Carries the state through the chunks. Outputs are [batch, heads, chunks, chunk, value dim]."""
     dtype = chunks.values.dtype
     matmul = functools.partial(contract, "...ij,...jk->...ik", out_dtype=jnp.float32)
 
-    def step(state: jax.Array, chunk: delta_scan.Chunks) -> tuple[jax.Array, jax.Array]:
+    def step(state: jax.Array, chunk: Chunks) -> tuple[jax.Array, jax.Array]:
         updates = matmul(chunk.solve, chunk.values - matmul(chunk.recall_keys, state))
         outputs = matmul(chunk.queries, state) + matmul(chunk.read, updates)
         state = state * chunk.decay.reshape(*state.shape[:2], -1, 1)

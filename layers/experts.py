@@ -97,7 +97,8 @@ def apply_by_tiles(
     if expert_tiles.supports(x, down):
         fast = functools.partial(expert_tiles.run_tiles, limit=limit)
         size, run = max(size, expert_tiles.SMALLEST_TILE), with_gradient_of(run, fast)  # type: ignore[assignment]
-    tiling = plan_tiles(ids, experts, size)
+    # Without the barrier, XLA works each row's index out again for every element that it gathers.
+    tiling = lax.optimization_barrier(plan_tiles(ids, experts, size))
     outputs = run(x.at[tiling.tokens].get(mode="promise_in_bounds"), tiling.owners, tiling.used, gate_up, down)
     chosen = outputs.reshape(-1, x.shape[-1]).at[tiling.slots].get(mode="promise_in_bounds")
     return jnp.sum(chosen * weights[..., None], axis=1)

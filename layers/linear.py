@@ -10,8 +10,10 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from zoo.layers.kernels.dispatch import on_cpu
+from zoo.layers.kernels.dispatch import cuda_generation, on_cpu
 from zoo.layers.weights import weight, zeros
+
+_MANY_ROWS = 512
 
 
 def precision_for(dtype: DTypeLike) -> lax.Precision:
@@ -39,6 +41,9 @@ def project(x: jax.Array, matrix: jax.Array, out_dtype: DTypeLike | None = None)
     if count == 1 and x.dtype.itemsize == 2 and on_cpu():
         # For a single row XLA widens the whole matrix first, which is seven times slower than two rows.
         rows = jnp.pad(rows, ((0, 1), (0, 0)))
+    if count >= _MANY_ROWS and (spare := -x.shape[-1] % 8) and cuda_generation():
+        # Rows that do not start at multiples of 16 bytes rule out the fast matmuls, which costs more than a copy.
+        rows, matrix = (jnp.pad(operand, ((0, 0), (0, spare))) for operand in (rows, matrix))
     return contract("ri,oi->ro", rows, matrix, out_dtype)[:count].reshape(*x.shape[:-1], len(matrix))
 
 

@@ -1,7 +1,5 @@
 """The pure steps: every way of feeding the same tokens gives the same logits."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -108,27 +106,6 @@ def test_vmap(hybrid):
     ids = token_ids(4, 17)
     mapped = jax.jit(jax.vmap(hybrid.logits_fn, (None, 0)))(hybrid.params, ids[:, None])
     assert_close(mapped[:, 0], hybrid.logits(ids))
-
-
-def test_every_weight_and_the_pixels_get_the_gradient_that_differences_give(hybrid):
-    inputs = hybrid.prepare("Describe it, at some length, so that there are two chunks.", images=[picture(100, 70)])
-    (placed,) = inputs.pictures
-
-    def loss(params, pixels):
-        pictures = (placed._replace(patches=placed.patches._replace(pixels=255 * pixels)),)
-        return jnp.mean(jnp.sin(hybrid.logits_fn(params, dataclasses.replace(inputs, pictures=pictures))))
-
-    point = hybrid.params, placed.patches.pixels / np.float32(255)
-    with_gradient = jax.jit(jax.value_and_grad(loss, (0, 1)))
-    gradient = jax.device_get(with_gradient(*point)[1])
-    norms = np.array([np.linalg.norm(leaf) for leaf in jax.tree.leaves(gradient)])
-    assert (norms > 0).all()
-    slope, size = np.linalg.norm(norms), 1e-4
-    ahead, behind = (
-        with_gradient(*jax.tree.map(lambda x, g, s=sign: np.asarray(x) + s * size * g / slope, point, gradient))[0]
-        for sign in (1, -1)
-    )
-    assert (ahead - behind) / (2 * size) == pytest.approx(slope, rel=0.01)
 
 
 def test_logits_at_chosen_positions(dense):

@@ -12,7 +12,8 @@ from zoo.layers.mlp import swiglu
 
 SMALLEST_TILE = 64
 _DEPTH = 64
-TUNE = {"up": (64, 3), "down": (128, 3)}
+# Rows of an expert's matrix in one block, over all segments, and loads in flight: the best of six pairs on an H200.
+_BLOCK_ROWS, _STAGES = 128, 3
 
 
 def supports(x: jax.Array, down: jax.Array) -> bool:
@@ -29,8 +30,8 @@ def run_tiles(
     limit: float | None = None,
 ) -> jax.Array:
     """As `zoo.layers.experts.run_tiles`. Unused tiles are neither read nor written."""
-    hidden = _grouped_matmul(tiles, owners, used, gate_up, 2, functools.partial(swiglu, limit=limit), *TUNE["up"])
-    return _grouped_matmul(hidden, owners, used, down, 1, lambda product: product, *TUNE["down"])
+    hidden = _grouped_matmul(tiles, owners, used, gate_up, 2, functools.partial(swiglu, limit=limit))
+    return _grouped_matmul(hidden, owners, used, down, 1, lambda product: product)
 
 
 def _grouped_matmul(
@@ -40,8 +41,6 @@ def _grouped_matmul(
     bank: jax.Array,
     segments: int,
     combine: Callable[..., jax.Array],
-    columns: int,
-    stages: int,
 ) -> jax.Array:
     """`combine` of each tile's products with the segments of its owner's matrix.
 
@@ -51,7 +50,7 @@ def _grouped_matmul(
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     count, size, inputs = tiles.shape
-    outputs = bank.shape[1] // segments
+    outputs, columns = bank.shape[1] // segments, _BLOCK_ROWS // segments
     blocks = outputs // columns
 
     def body(tiles: Any, owners: Any, used: Any, bank: Any, results: Any) -> None:
@@ -74,7 +73,7 @@ def _grouped_matmul(
                     plgpu.BlockSpec((size, _DEPTH), lambda k: (0, k), delay_release=1),
                     *map(segment_spec, range(segments)),
                 ],
-                max_concurrent_steps=stages,
+                max_concurrent_steps=_STAGES,
             )(tiles.at[tile], *[bank.at[owners[tile]]] * segments)
             return combine(*(total[...] for total in totals))
 

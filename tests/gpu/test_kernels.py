@@ -10,7 +10,7 @@ import pytest
 import zoo
 from tests.support.compare import assert_close
 from zoo.layers.attend import attend
-from zoo.layers.delta_rule import chunked_delta_rule, recurrent_delta_rule
+from zoo.layers.delta_rule import delta_rule, recurrent_delta_rule
 from zoo.layers.experts import apply_by_tiles, apply_per_token
 from zoo.layers.kernels.dispatch import cuda_generation
 from zoo.layers.norms import l2_normalize
@@ -83,9 +83,7 @@ def test_delta_rule(case):
     operands = queries, keys, normal(2, batch, length, heads, 128), log_decay, beta, state
     # With one key, 64 rounded updates of the state's own size nearly cancel, which multiplies the rounding by 8.
     tolerance = ROUNDING * (8 if case == "one key" else 1)
-    assert_close(
-        run_kernel(chunked_delta_rule, "mosaic", *operands), jax.jit(recurrent_delta_rule)(*operands), tolerance
-    )
+    assert_close(run_kernel(delta_rule, "mosaic", *operands), jax.jit(recurrent_delta_rule)(*operands), tolerance)
 
 
 @pytest.mark.parametrize(("dim", "causal", "window"), [(72, False, None), (128, True, 50), (256, True, None)])

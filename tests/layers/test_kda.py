@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.compare import assert_close
 from zoo.layers.delta_rule import CHUNK, chunked_delta_rule, recurrent_delta_rule
-from zoo.layers.kernels import delta_scan, mosaic
+from zoo.layers.kernels import delta_chunks, mosaic
 
 KEY_DIM = 10
 
@@ -78,6 +78,6 @@ def test_no_array_has_a_key_for_each_pair_of_tokens():
 
 def test_the_kernel_takes_only_one_decay_for_each_head(monkeypatch):
     monkeypatch.setattr(mosaic, "available", lambda dtype: True)
-    square = jnp.zeros((1, 2, 3, CHUNK, 64), jnp.bfloat16)
-    assert delta_scan.supports(delta_scan.Chunks(*[square] * 6, decay=jnp.ones((1, 2, 3))))
-    assert not delta_scan.supports(delta_scan.Chunks(*[square] * 6, decay=jnp.ones((1, 2, 3, 64))))
+    tokens = jnp.zeros((1, CHUNK, 2, 64), jnp.bfloat16)
+    assert delta_chunks.supports(tokens, tokens, log_decay=tokens[..., 0])
+    assert not delta_chunks.supports(tokens, tokens, log_decay=tokens)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from zoo.layers.delta_rule import chunked_delta_rule
+from zoo.layers.delta_rule import delta_rule
 from zoo.layers.experts import apply_by_tiles
 from zoo.layers.kernels import dispatch
 
@@ -21,7 +21,7 @@ IDS = jax.ShapeDtypeStruct((300, 3), jnp.int32)
 CASES = {
     "experts": (apply_by_tiles, [half(300, 256), IDS, full(300, 3), half(8, 256, 256), half(8, 256, 128)]),
     "delta rule": (
-        lambda *arrays: chunked_delta_rule(*arrays)[0],
+        lambda *arrays: delta_rule(*arrays)[0],
         [*[half(2, 100, 2, 128)] * 3, full(2, 100, 2), full(2, 100, 2), full(2, 2, 128, 128)],
     ),
 }

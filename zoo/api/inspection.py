@@ -50,7 +50,9 @@ class Report:
         lines["weights"] = f"{self.weight_bytes / 1e9:.2f} GB in {self.dtype}"
         if self.cache_bytes_per_row:
             per_token, per_row = self.cache_bytes_per_token / 1e3, self.cache_bytes_per_row / 1e6
-            lines["cache"] = f"{per_token:.1f} kB for each token, and {per_row:.1f} MB for each row"
+            lines["cache"] = f"{per_token:.1f} kB a token" + (
+                f", and {per_row:.1f} MB a row" if per_row >= 0.05 else ""
+            )
         roots = sorted({name.partition(".")[0] for name in self.skipped_tensors})
         skipped = f"{len(self.skipped_tensors)} skipped" + (f" ({', '.join(roots)})" if roots else "")
         checked = "names and shapes" if self.shapes_checked else "names"

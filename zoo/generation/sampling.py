@@ -36,7 +36,7 @@ def sample(
 @jax.jit
 def _sample(key: jax.Array, logits: jax.Array, *settings: jax.Array) -> jax.Array:
     rows = logits.shape[:-1]
-    keys = key if key.ndim else jax.random.split(key, rows)
+    keys = key if key.shape == rows else jax.random.split(key, rows)
     per_row = [jnp.broadcast_to(setting, rows).reshape(-1) for setting in settings]
     logits = logits.reshape(-1, logits.shape[-1]).astype(jnp.float32)
     likeliest = jnp.argmax(logits, axis=-1).astype(jnp.int32)
