@@ -148,8 +148,7 @@ def test_left_padding_touches_no_state(text_only):
 
 
 def test_pixels_and_features(seeing):
-    peer, _, model = seeing
-    photo = picture(205, 110)
+    peer, model, photo = seeing.peer, zoo.load(seeing.folder, dtype="float32", only="vision"), picture(205, 110)
     pixels, grid = ling.IMAGE_PROCESSOR(images=[photo], return_tensors="np").values()
     patches = model.prepare_image(photo)
     assert patches.grid.tolist() == grid[0, 1:].tolist()
@@ -187,7 +186,8 @@ def test_images_of_different_sizes_and_one_in_a_later_turn(seeing):
     ]
     text = (
         f"<|im_start|>user\n{block('image', 19)}\nWho?{block('image', 15)}\nAnd?<|im_end|>\n"
-        f"<|im_start|>assistant\nA pilot, next to a rocket.<|im_end|>\n<|im_start|>user\nNow: {block('image', 4)}\n<|im_end|>\n"
+        "<|im_start|>assistant\nA pilot, next to a rocket.<|im_end|>\n"
+        f"<|im_start|>user\nNow: {block('image', 4)}\n<|im_end|>\n"
     )
     ours = assert_same_run(seeing, messages, text, [seeing.peer.image_features(p) for p in (thin, tall, small)])
     assert ours.positions.min() < 0
