@@ -92,7 +92,7 @@ def run_python(script):
 
 
 def test_importing_and_help_load_nothing_heavy():
-    script = "import sys, zoo.cli\ntry: zoo.cli.main(['--help'])\nexcept SystemExit: print({'jax', 'numpy'} & {*sys.modules})"
+    script = "import sys, zoo.cli\ntry: zoo.cli.main(['-h'])\nfinally: print({'jax', 'numpy'} & {*sys.modules})"
     assert run_python(script).endswith("set()")
 
 

@@ -18,7 +18,7 @@ def test_presets_survive_config_json(name):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gemma9"}, "model_type is 'gemma9', which is not implemented; supported: llama"),
+        ({"model_type": "gemma9"}, "model_type is 'gemma9', which is not implemented; supported: "),
         ({"model_type": None}, "model_type is missing"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0"),

@@ -18,6 +18,14 @@ from zoo.checkpoint.write import write_checkpoint
 
 COMMIT = "c0ffee" + "0" * 34
 REFUSALS = {"gated": (401, "GatedRepo"), "absent": (404, "RepoNotFound"), "v9": (404, "RevisionNotFound")}
+EVALUATE = """
+import sys, zoo
+for call in sys.argv[1:]:
+    try:
+        print(repr(eval(call)))
+    except zoo.ZooError as error:
+        print(repr(error))
+"""
 
 
 @contextlib.contextmanager
@@ -69,10 +77,9 @@ def digest(content):
 
 def outcomes(address, cache, *calls):
     """What each expression gives, or the ZooError that it raises."""
-    script = "import sys, zoo\nfor call in sys.argv[1:]:\n try: print(repr(eval(call)))\n except zoo.ZooError as e: print(repr(e))"
     environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     environment |= {"HF_ENDPOINT": address, "HF_HOME": str(cache), "HF_HUB_DISABLE_TELEMETRY": "1"}
-    command = [sys.executable, "-c", script, *calls]
+    command = [sys.executable, "-c", EVALUATE, *calls]
     result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout.splitlines()

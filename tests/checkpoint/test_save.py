@@ -83,4 +83,4 @@ def test_a_full_disk_leaves_the_old_checkpoint(original, tmp_path, monkeypatch):
 
 def test_a_config_that_its_family_cannot_spell_is_refused(tmp_path):
     with pytest.raises(zoo.ConfigError, match="cannot describe"):
-        zoo.random(dataclasses.replace(DENSE, family="llama")).save(tmp_path / "out")
+        zoo.random(dataclasses.replace(DENSE, family="qwen2")).save(tmp_path / "out")

@@ -115,7 +115,7 @@ def _read_sight(config: ModelConfig, files: Mapping[str, bytes]) -> Sight | None
     for key in PATCH_SIZES:
         if wrong := {getattr(images, key), getattr(videos, key)} - {getattr(config.vision, key)}:
             raise ConfigError(
-                f"the preprocessor's {key} is {wrong.pop()}, but the tower's in config.json is {getattr(config.vision, key)}"
+                f"the preprocessor's {key} is {wrong.pop()}, but the tower's is {getattr(config.vision, key)}"
             )
     return dataclasses.replace(sight, images=images, videos=videos)
 
@@ -132,7 +132,7 @@ def _open_part(source: Source, config: ModelConfig, only: str | None) -> dict[st
 
 
 def _untie_if_distinct(config: ModelConfig, tensors: Mapping[str, StoredTensor]) -> ModelConfig:
-    """Fine-tunes often train a head of their own and leave `tie_word_embeddings` set. As in transformers, it is used."""
+    """Fine-tunes often train their own head but leave `tie_word_embeddings` set. As in transformers, it is used."""
     if not config.decoder.tied_head or not any(name.endswith("lm_head.weight") for name in tensors):
         return config
     untied = dataclasses.replace(config, decoder=dataclasses.replace(config.decoder, tied_head=False))

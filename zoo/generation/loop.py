@@ -100,7 +100,7 @@ def first_tokens(variant: Variant, controls: Controls, history: History, logits:
 def burst(
     config: ModelConfig, variant: Variant, params: Params, controls: Controls, cache: Cache, rows: Rows, steps: int
 ) -> tuple[Cache, Rows, Choice]:
-    """Up to `steps` more tokens for each row; choices are [LONGEST_BURST, batch, ...], with id -1 where none was made."""
+    """Up to `steps` more tokens for each row. Choices are [LONGEST_BURST, batch, ...], with -1 for unused ids."""
     State = tuple[jax.Array, Cache, Rows, Choice]
 
     def unfinished(state: State) -> jax.Array:

@@ -109,7 +109,8 @@ def build_prompt(items: Sequence[Item], tokenizer: Tokenizer | None, media: Sequ
 def _runs(items: Sequence[Item]) -> Iterator[Any]:
     """Each `Visual`, and what lies between them as lists."""
     for visual, run in itertools.groupby(items, key=lambda item: isinstance(item, Visual)):
-        yield from run if visual else [list(run)]
+        stretch = list(run)
+        yield from stretch if visual else [stretch]
 
 
 def _tokenize(items: list[Any], tokenizer: Tokenizer | None) -> list[int]:

@@ -124,7 +124,7 @@ def _select(source: Any, settings: VideoSettings, name: str, allow_urls: bool) -
         yield _select_loose(source, settings, name, allow_urls)
         return
     if importlib.util.find_spec("av") is None:
-        raise InputError(f"reading {name} needs PyAV: pip install 'flax-zoo[video]', or pass a list of frames")
+        raise InputError(f"reading {name} needs PyAV: pip install av, or pass a list of frames")
     from zoo.inputs.video_file import VideoFile
 
     with open_source(source, name, max_bytes=MAX_DOWNLOAD_BYTES, allow_urls=allow_urls) as file:

@@ -12,7 +12,7 @@ from zoo.models.tower import Patches
 
 
 def corner_block(config: ModelConfig, clip: Clip, pictures: Sequence[Patches], times: Sequence[int]) -> list[Item]:
-    """Pictures at these time offsets, with rows and columns counted from the top left; text resumes after the largest."""
+    """Pictures at these time offsets, counted from their top left. Text resumes after the largest offset."""
     tokens = config.media_tokens
     assert config.vision is not None and tokens is not None
     _, rows, columns = token_grid(clip, config.vision)
