@@ -91,7 +91,7 @@ def _checked_options(kind: str, options: Mapping[str, Any], known: Collection[st
             raise InputError(f"unknown {kind} option {key!r}; the options are {', '.join(known)}")
         if value is None:
             continue
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and -(2**63) < value < 2**63
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and value < 2**63
         cast: type
         if key in ("start", "end"):
             valid, wanted, cast = is_number and value >= 0, "a number of seconds, 0 or more", float

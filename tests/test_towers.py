@@ -26,7 +26,7 @@ def model(request):
 
 def test_fifty_sizes_need_at_most_eight_programs(model):
     rng = np.random.default_rng(0)
-    widths = np.geomspace(30, 4000, 50).astype(int)
+    widths = np.geomspace(30, 6000, 50).astype(int)
     sizes = [(width, int(width * rng.uniform(0.5, 0.8))) for width in widths]
     prepared = [model.prepare_image(np.zeros((height, width, 3), np.uint8)) for width, height in sizes]
     assert len({tuple((np.shape(leaf), leaf.dtype) for leaf in patches) for patches in prepared}) <= 8
@@ -86,6 +86,13 @@ def test_paced_time_is_rounded_last(fps, times):
     model, placeholder = zoo.random(WINDOWED), WINDOWED.media_tokens.video
     inputs = model.prepare([placeholder], videos=[zoo.Video(np.zeros((8, 56, 56, 3), np.uint8), fps=fps)])
     assert (inputs.positions[0][inputs.token_ids == placeholder].reshape(4, -1)[:, 0] - 1).tolist() == times
+
+
+def test_paced_time_follows_uneven_timestamps():
+    model, placeholder = zoo.random(WINDOWED), WINDOWED.media_tokens.video
+    video = zoo.Video(np.zeros((8, 56, 56, 3), np.uint8), timestamps=[0, 0.1, 0.2, 0.3, 0.6, 0.7, 60, 61])
+    inputs = model.prepare([placeholder], videos=[video])
+    assert np.unique(inputs.positions[0][inputs.token_ids == placeholder] - 1).tolist() == [0, 1, 120]
 
 
 def test_budgets_for_a_call_and_for_a_part(hybrid):

@@ -6,15 +6,24 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import zoo
-from tests.checkpoint.test_load import NORM, old_prefixes, separate_experts, transposed_experts, with_unused
+from tests.checkpoint.test_load import (
+    EMBEDDING,
+    HEAD,
+    NORM,
+    old_prefixes,
+    separate_experts,
+    transposed_experts,
+    with_unused,
+)
 from tests.support.stored import as_bits, read_tensors, with_tensors
-from tests.support.tiny import DENSE, HYBRID
+from tests.support.tiny import DENSE, HYBRID, edit_json
 from zoo.checkpoint import write
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("respell", [dict, old_prefixes, transposed_experts, separate_experts, with_unused])
 def test_tensors_come_back_bit_for_bit(original, tmp_path, respell, dtype):
     # As published: bfloat16, but for the decay rates.
@@ -32,6 +41,45 @@ def test_changed_weights_are_not_rounded_to_the_stored_type(original, tmp_path):
     nudged = jax.tree.map(lambda weight: np.asarray(weight) * np.float32(1.0001), model.params)
     dataclasses.replace(model, params=nudged).save(tmp_path / "saved")
     assert jax.tree.all(jax.tree.map(np.array_equal, zoo.load(tmp_path / "saved", dtype="float32").params, nudged))
+
+
+def test_a_narrower_dtype_does_not_round_the_checkpoint(original, tmp_path):
+    folder = shutil.copytree(original, tmp_path / "copy")
+    zoo.load(folder, dtype="bfloat16").save(folder, overwrite=True)
+    assert as_bits(read_tensors(folder)) == as_bits(read_tensors(original))
+
+
+def test_a_stored_copy_of_a_tied_head_follows_the_embedding(original, tmp_path):
+    tensors = read_tensors(original)
+    folder = with_tensors(original, tmp_path / "tied", tensors | {HEAD: tensors[EMBEDDING]})
+    model = zoo.load(folder, dtype="float32", overrides={"tie_word_embeddings": True})
+    dataclasses.replace(model, params=jax.tree.map(lambda weight: 2 * np.asarray(weight), model.params)).save(
+        tmp_path / "out"
+    )
+    assert all(
+        np.array_equal(read_tensors(tmp_path / "out")[name], 2 * tensors[EMBEDDING]) for name in (HEAD, EMBEDDING)
+    )
+
+
+def test_a_weight_of_another_shape_is_refused(original, tmp_path):
+    model = zoo.load(original)
+    model.params["decoder"]["embedding"]["weight"] = np.ones((280, 40), np.float32)
+    with pytest.raises(zoo.CheckpointError, match=r"decoder\.embedding\.weight is \[280, 40\], but \[277, 40\]"):
+        model.save(tmp_path / "out")
+
+
+def test_oddly_named_shards_and_the_tool_template_are_kept(original, tmp_path):
+    folder = shutil.copytree(original, tmp_path / "copy")
+    (folder / "model.safetensors").rename(folder / "trunk.safetensors")
+    save_file({"mtp.fc.weight": np.ones(3)}, folder / "mtp.safetensors")
+    files = dict.fromkeys(read_tensors(original), "trunk.safetensors") | {"mtp.fc.weight": "mtp.safetensors"}
+    edit_json(folder / "model.safetensors.index.json", weight_map=files)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools | length }} tool")
+    (tmp_path / "out").mkdir()
+    zoo.load(folder).save(tmp_path / "out")
+    assert read_tensors(tmp_path / "out").keys() == files.keys()
+    assert zoo.load(tmp_path / "out").prepare("Hi", tools=[{"name": "clock"}]).token_ids.tolist() == [list(b"1 tool")]
 
 
 def test_overrides_are_saved(original, tmp_path):
@@ -62,7 +110,7 @@ def test_saving_over_the_source_twice_keeps_unused_tensors(original, tmp_path):
         model.save(folder, overwrite=True)
     assert as_bits(read_tensors(folder)) == as_bits(tensors)
     shutil.rmtree(folder)
-    with pytest.warns(UserWarning, match="2 unused tensors"):
+    with pytest.warns(UserWarning, match="source files of 2 tensors"):
         model.save(folder)
     assert NORM in read_tensors(folder)
 

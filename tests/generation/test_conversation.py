@@ -81,3 +81,12 @@ def test_a_failed_or_abandoned_turn_changes_nothing(hybrid):
     next(chat.stream("Never mind"))
     assert len(chat.messages) == 2
     checked_turn(hybrid, chat, "Two")
+
+
+def test_a_stream_left_open_cannot_erase_a_later_turn(hybrid):
+    chat = hybrid.chat(**OPTIONS)
+    forgotten = chat.stream("One")
+    checked_turn(hybrid, chat, "Two")
+    with pytest.raises(zoo.InputError, match="moved on"):
+        list(forgotten)
+    assert chat.messages[0]["content"] == "Two"

@@ -14,6 +14,7 @@ from tests.support.tiny import DENSE, HYBRID, VOCAB, edit_json, picture, token_i
 from tests.support.tokenizer import END_OF_TEXT, END_THINK, IM_END, IMAGE_PAD, THINK
 from zoo.generation import run
 from zoo.generation.settings import read_defaults
+from zoo.inputs.chat import read_chat_template
 
 DRAWN = {"temperature": 1.0, "max_new_tokens": 12, "ignore_eos": True}
 SPEECH = saying("好🙂 ď. End", IM_END, "more", END_OF_TEXT, "!")
@@ -38,6 +39,50 @@ def test_a_row_does_not_depend_on_its_batch(hybrid, options):
     assert [reply.token_ids for reply in hybrid.generate_batch(prompts, images=images, **options)] == alone
     reverse = hybrid.generate_batch(prompts[::-1], images=images[::-1], batch_size=1, **options)
     assert [reply.token_ids for reply in reverse] == alone[::-1]
+
+
+def test_pictures_of_one_size_are_different_prompts(hybrid):
+    images = [picture(64, 64, seed) for seed in range(3)]
+    there, back = (hybrid.generate_batch(["Hi"] * 3, images=order, **DRAWN, seed=0) for order in (images, images[::-1]))
+    assert [reply.token_ids for reply in there] == [reply.token_ids for reply in back[::-1]]
+
+
+def test_a_processor_is_never_stale_and_compiles_once(dense):
+    @dataclasses.dataclass
+    class Prefer:
+        bias: np.ndarray
+        scale: float = 1.0
+
+        def __call__(self, logits, history):
+            return self.scale * (logits + self.bias)
+
+    def reply(processor):
+        return dense.generate("Hi", logits_processor=processor, max_new_tokens=3).token_ids
+
+    prefer = Prefer(100 * np.eye(VOCAB, dtype=np.float32)[65])
+    assert reply(prefer) == [65] * 3
+    with compilations() as names:
+        prefer.bias = np.roll(prefer.bias, 1)
+        assert reply(prefer) == reply(dataclasses.replace(prefer)) == [66] * 3
+    assert names == []
+    prefer.scale = -1.0
+    assert 66 not in reply(prefer)
+    for token in (67, 68):
+        assert reply(jax.jit(lambda logits, _, t=token: logits + 100 * np.eye(VOCAB)[t])) == [token] * 3
+
+
+@pytest.mark.parametrize(("opening", "always"), [("<think>\n", True), ("", False)])
+def test_a_template_without_a_thinking_switch(dense, opening, always):
+    template = read_chat_template({"chat_template.jinja": f"{{{{ messages[0].content }}}}{opening}".encode()})
+    model = dataclasses.replace(dense, processor=dataclasses.replace(dense.processor, template=template))
+    assert (THINK in model.prepare("Hi", enable_thinking=always).token_ids) == always
+    with pytest.raises(zoo.InputError, match="no enable_thinking switch"):
+        model.prepare("Hi", enable_thinking=not always)
+
+
+def test_a_placeholder_without_its_picture(hybrid):
+    with pytest.raises(zoo.InputError, match=r"1 image placeholders .* for 0 images"):
+        hybrid.generate([1, IMAGE_PAD, 2])
 
 
 def test_rows_of_a_batch_end_separately(dense):
@@ -209,6 +254,7 @@ def test_float16_overflow_is_an_error_that_names_the_remedy(weight):
         ({"images": ["cat.png"]}, "cat.png was given to a qwen3 model that has no vision tower"),
         ({"logits_processor": lambda logits, history: logits[0]}, "must return an array of shape"),
         ({"logits_processor": lambda logits, history: logits - jnp.inf}, "ruled out every token"),
+        ({"logits_processor": lambda logits, history: np.asarray(logits)}, "must be jittable"),
     ],
 )
 def test_bad_options(dense, options, message):

@@ -53,10 +53,15 @@ class Conversation:
             *self._processor.with_clips(turn, rendering, images=images, videos=videos),
         ]
         prompt = self._processor.prepare(messages, rendering)
-        return Stream(self._take_turn(messages, prompt, rendering, settings))
+        return Stream(self._take_turn(self.messages, messages, prompt, rendering, settings))
 
     def _take_turn(
-        self, messages: list[dict[str, Any]], prompt: Prompt, rendering: PromptOptions, settings: Settings
+        self,
+        earlier: list[Any],
+        messages: list[dict[str, Any]],
+        prompt: Prompt,
+        rendering: PromptOptions,
+        settings: Settings,
     ) -> Generator[Piece, None, Reply]:
         engine, began = self._engine, time.perf_counter()
         # Generating consumes the cache, so an interrupted turn must not leave it behind.
@@ -74,6 +79,8 @@ class Conversation:
         seconds_before = time.perf_counter() - began
         reply = yield from run.follow()
 
+        if self.messages is not earlier:
+            raise InputError("the conversation moved on while this stream was open; send its message again")
         assert run.cache is not None
         self._kept = KeptCache.after(prompt, reply.token_ids, run.cache, snapshot)
         answer = {"role": "assistant", "content": reply.text}

@@ -14,11 +14,11 @@ from jax.typing import DTypeLike
 from zoo.api.dtypes import resolve_dtype
 from zoo.api.model import Model
 from zoo.api.vae import load_vae, random_vae
+from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.read import read_params
 from zoo.checkpoint.shards import open_tensors, read_index
 from zoo.checkpoint.source import Source, open_source
 from zoo.checkpoint.tensors import StoredTensor
-from zoo.checkpoint.write import Origin
 from zoo.configs.fields import parse_json
 from zoo.configs.media import read_image_settings, read_video_settings
 from zoo.configs.model import ModelConfig
@@ -41,6 +41,8 @@ def load(
     model: str | os.PathLike[str],
     *,
     dtype: DTypeLike | None = None,
+    mesh: None = None,
+    quantize: None = None,
     revision: str | None = None,
     subfolder: str | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -51,11 +53,15 @@ def load(
 
     Args:
         dtype: "float32", "bfloat16" or "float16". The default suits the device.
+        mesh, quantize: Not implemented yet. A model runs unquantised on the default device.
         overrides: Keys of config.json to change, such as {"rope_scaling": {"rope_type": "yarn", "factor": 4}}.
         only: Fetch and load the decoder alone, or the vision tower alone.
         progress: Whether to show a progress bar. By default terminals and notebooks get one.
     """
     held_in = resolve_dtype(dtype)
+    for name, value in (("mesh", mesh), ("quantize", quantize)):
+        if value is not None:
+            raise InputError(f"{name}={value!r} is not implemented; a model runs unquantised on the default device")
     if only not in (None, *_PARTS):
         raise InputError(f'only must be "text" or "vision", not {only!r}')
     source = open_source(model, revision=revision, subfolder=subfolder)
@@ -79,14 +85,14 @@ def load(
     )
 
     tensors = _open_part(source, config, only)
-    config = _untie_if_distinct(config, tensors)
+    config, twins = _settle_tied_head(config, tensors)
     listing = {name: tensor.shape for name, tensor in tensors.items()}
     table = family_of(config).name_table(config, listing)
     if only is not None:
         table.keep(_PARTS[only])
     table.check(listing, source.name)
     params = read_params(table, tensors, held_in, progress=progress)
-    return Model(config, params, held_in, processor, defaults, Origin(files, table, tensors))
+    return Model(config, params, held_in, processor, defaults, Origin(files, table, tensors, twins=twins))
 
 
 def random(model: str | ModelConfig | VaeConfig, *, dtype: DTypeLike | None = None, seed: int = 0) -> Any:
@@ -131,14 +137,19 @@ def _open_part(source: Source, config: ModelConfig, only: str | None) -> dict[st
     )
 
 
-def _untie_if_distinct(config: ModelConfig, tensors: Mapping[str, StoredTensor]) -> ModelConfig:
-    """Fine-tunes often train their own head but leave `tie_word_embeddings` set. As in transformers, it is used."""
+def _settle_tied_head(config: ModelConfig, tensors: Mapping[str, StoredTensor]) -> tuple[ModelConfig, dict[str, str]]:
+    """The config, and `Origin.twins`, for a tied model that may store a head too.
+
+    Fine-tunes often train their own head but leave `tie_word_embeddings` set. As in transformers, it is used.
+    """
     if not config.decoder.tied_head or not any(name.endswith("lm_head.weight") for name in tensors):
-        return config
+        return config, {}
     untied = dataclasses.replace(config, decoder=dataclasses.replace(config.decoder, tied_head=False))
     entries = family_of(config).name_table(untied, dict.fromkeys(tensors)).entries
     embedding, head = (tensors.get(entries["decoder", part, "weight"][0].name) for part in ("embedding", "head"))
-    if embedding is None or head is None or np.array_equal(embedding.read(), head.read()):
-        return config
+    if embedding is None or head is None:
+        return config, {}
+    if np.array_equal(embedding.read(), head.read()):
+        return config, {embedding.name: head.name}
     warnings.warn(f"tie_word_embeddings is set, but {head.name} differs from the embedding; using both", stacklevel=3)
-    return untied
+    return untied, {}

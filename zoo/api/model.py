@@ -12,7 +12,8 @@ import numpy as np
 from zoo.api.conversation import Conversation
 from zoo.api.options import positive_integer, prompt_options, split_options
 from zoo.api.sight import SeesMedia
-from zoo.checkpoint.write import Origin, write_checkpoint
+from zoo.checkpoint.origin import Origin
+from zoo.checkpoint.write import write_checkpoint
 from zoo.configs.model import ModelConfig
 from zoo.errors import InputError
 from zoo.families.registry import published_origin
@@ -184,6 +185,8 @@ class Model(SeesMedia):
             raise InputError("this takes token ids or the result of model.prepare(prompt), not a string")
         if not isinstance(inputs, Inputs):
             inputs = Inputs.from_token_ids(inputs)
+        if inputs.pictures and "tower" not in params:
+            raise InputError(f"these inputs have pictures, but this {self.config.family} model has no vision tower")
         check_token_ids(inputs.token_ids, self.config.decoder.vocab_size, inputs.valid)
         return inputs
 

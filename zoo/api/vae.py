@@ -13,10 +13,11 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from zoo.api.dtypes import resolve_dtype
+from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.read import read_params
 from zoo.checkpoint.shards import open_tensors
 from zoo.checkpoint.source import Source
-from zoo.checkpoint.write import Origin, write_checkpoint
+from zoo.checkpoint.write import write_checkpoint
 from zoo.configs.fields import Fields
 from zoo.configs.vae import VaeConfig
 from zoo.errors import InputError, NumericsError

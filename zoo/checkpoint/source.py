@@ -23,6 +23,7 @@ SMALL_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "processor_config.json",
@@ -74,6 +75,8 @@ def open_source(
     files: Collection[str] = SMALL_FILES,
 ) -> Source:
     """Find a checkpoint, and fetch its `files` and its tensor index but no weights."""
+    if not isinstance(model, str | os.PathLike):
+        raise CheckpointError(f"a model is a hub id or a folder, not {model!r}")
     name, subfolder = os.fspath(model), (subfolder or "").strip("/")
     local = Path(name).expanduser()
     if local.is_dir():

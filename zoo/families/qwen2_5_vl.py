@@ -78,6 +78,11 @@ def paced_rule(config: ModelConfig, clip: Clip, pictures: Sequence[Patches]) -> 
     group_seconds = 0 if clip.fps is None else tower.temporal_patch_size / clip.fps
     # Rounded down last, and in float32 as in training, since a product just under a whole number is common.
     times = np.arange(len(pictures), dtype=np.float32) * (np.float32(group_seconds) * tower.positions_per_second)
+    if clip.timestamps is not None:
+        # Frames sampled from a file keep one pace to within a frame. Loose frames with their own times may not.
+        seconds = clip.timestamps[:: tower.temporal_patch_size] - clip.timestamps[0]
+        if np.abs(seconds - np.arange(len(pictures)) * group_seconds).max() > group_seconds:
+            times = seconds * tower.positions_per_second
     return corner_block(config, clip, pictures, times.astype(int).tolist())
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from zoo.checkpoint.write import Origin
+from zoo.checkpoint.origin import Origin
 from zoo.configs.fields import Fields
 from zoo.configs.media import settings_files
 from zoo.configs.model import ModelConfig

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from zoo.configs.model import ModelConfig
-from zoo.errors import InputError
+from zoo.generation.hook import Hook
 from zoo.generation.sampling import penalize, sample
-from zoo.generation.settings import History, LogitsProcessor
+from zoo.generation.settings import History
 from zoo.generation.steps import decode_step
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache
@@ -30,13 +30,14 @@ class Controls(NamedTuple):
     min_p: jax.Array
     repetition_penalty: jax.Array
     presence_penalty: jax.Array
+    hook_arrays: list[jax.Array]
 
 
 class Variant(NamedTuple):
     """The settings that are part of the program."""
 
     logprobs: int | None
-    processor: LogitsProcessor | None
+    hook: Hook | None
 
 
 class Rows(NamedTuple):
@@ -62,17 +63,15 @@ class Choice(NamedTuple):
 def _choose(variant: Variant, controls: Controls, rows: Rows, raw: jax.Array) -> tuple[Rows, Choice]:
     history, each_row = rows.history, jnp.arange(len(raw))
     logits = penalize(raw, rows.in_prompt, rows.in_reply, controls.repetition_penalty, controls.presence_penalty)
-    if variant.processor is not None:
-        logits = variant.processor(logits, history)
-        if getattr(logits, "shape", None) != raw.shape:
-            raise InputError(f"logits_processor must return an array of shape {list(raw.shape)}")
+    if variant.hook is not None:
+        logits = variant.hook(controls.hook_arrays, logits, history)
     generated = history.lengths - history.prompt_lengths
     keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(controls.keys, impl="threefry2x32"), generated)
     tokens = sample(
         keys, logits, controls.temperature, top_k=controls.top_k, top_p=controls.top_p, min_p=controls.min_p
     )
     finite = jnp.isfinite(raw).all(axis=-1)
-    allowed = finite if variant.processor is None else jnp.isfinite(logits.max(axis=-1))
+    allowed = finite if variant.hook is None else jnp.isfinite(logits.max(axis=-1))
 
     choice = Choice(jnp.where(rows.active, tokens, -1), finite, allowed, None, None, None)
     if variant.logprobs is not None:

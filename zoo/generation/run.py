@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import secrets
 import time
 import zlib
 from collections.abc import Generator, Iterator, Sequence
@@ -16,6 +15,7 @@ from zoo.configs.model import ModelConfig
 from zoo.errors import CapacityError, InputError
 from zoo.generation import loop, steps
 from zoo.generation.checks import non_finite
+from zoo.generation.hook import trace_hook
 from zoo.generation.reply import Reply
 from zoo.generation.settings import History, Settings
 from zoo.generation.transcript import Piece, Transcript
@@ -56,15 +56,18 @@ class Engine:
 
 
 def row_keys(prompts: Sequence[Prompt], seed: int | None) -> np.ndarray:
-    """Key data [rows, 2] from the seed and the row's own tokens, so that batching changes no reply.
+    """Key data [rows, 2] from the seed and the row's own tokens and pixels, so that batching changes no reply.
 
     A prompt that is repeated gets a new key each time, which is how to draw several replies to it.
     """
-    seed = secrets.randbits(64) if seed is None else int(seed)
+    if seed is None:
+        return np.random.default_rng().integers(0, 2**32, (len(prompts), 2), dtype=np.uint32)
     repeats: collections.Counter[bytes] = collections.Counter()
     keys = []
-    for content in (prompt.token_ids.tobytes() for prompt in prompts):
-        keys.append(np.random.SeedSequence(seed, spawn_key=(zlib.crc32(content), repeats[content])).generate_state(2))
+    for content in (prompt.fingerprints().tobytes() for prompt in prompts):
+        keys.append(
+            np.random.SeedSequence(int(seed), spawn_key=(zlib.crc32(content), repeats[content])).generate_state(2)
+        )
         repeats[content] += 1
     return np.array(keys, np.uint32)
 
@@ -123,9 +126,9 @@ class Run:
         prompts = [row.prompt for row in self._rows]
         cache, self.cache = engine.cache_for(prompts, self.settings, self.cache), None
         logits, cache = engine.prefill(cache, [prompt.part(self._done, len(prompt)) for prompt in prompts])
-        variant = loop.Variant(self.settings.logprobs, self.settings.logits_processor)
-        controls = self._controls(cache.batch)
-        rows, choices = loop.first_tokens(variant, controls, self._history(cache), logits)
+        history = self._history(cache)
+        variant, controls = self._program(history)
+        rows, choices = loop.first_tokens(variant, controls, history, logits)
         choices = jax.device_get(choices)
         self._prefill_seconds = time.perf_counter() - began
         yield from self._take(choices, 0.0)
@@ -138,6 +141,7 @@ class Run:
                 cache = cache.grown(2 * cache.capacity)
                 token_ids = jnp.pad(rows.history.token_ids, ((0, 0), (0, longest)))
                 rows = rows._replace(history=rows.history._replace(token_ids=token_ids))
+                variant, controls = self._program(rows.history)
             length = min(length, cache.capacity - longest)
             active = np.zeros(cache.batch, bool)
             active[: len(self._rows)] = [row.finish_reason is None for row in self._rows]
@@ -179,9 +183,10 @@ class Run:
         collections.deque(self, maxlen=0)
         return self.replies()
 
-    def _controls(self, batch: int) -> loop.Controls:
-        settings, spare = self.settings, batch - len(self._rows)
+    def _program(self, history: History) -> tuple[loop.Variant, loop.Controls]:
+        settings, spare = self.settings, len(history.lengths) - len(self._rows)
         vocab = self.engine.config.decoder.vocab_size
+        hook, hook_arrays = trace_hook(settings.logits_processor, history, vocab)
         ending = np.zeros(vocab, bool)
         ending[[token for token in settings.ending_token_ids if 0 <= token < vocab]] = True
         controls: Any = (
@@ -192,7 +197,7 @@ class Run:
             np.int32(min(settings.top_k, vocab)),
             *map(np.float32, (settings.top_p, settings.min_p, settings.repetition_penalty, settings.presence_penalty)),
         )
-        return loop.Controls(*jax.device_put(controls))
+        return loop.Variant(settings.logprobs, hook), loop.Controls(*jax.device_put((*controls, hook_arrays)))
 
     def _history(self, cache: Cache) -> History:
         token_ids, lengths = np.zeros((cache.batch, cache.capacity + 1), np.int32), np.zeros(cache.batch, np.int32)

@@ -2,9 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from zoo.errors import InputError
 from zoo.generation.settings import check_setting
 from zoo.layers.kernels.dispatch import on_cpu
 
@@ -25,9 +27,11 @@ def sample(
     """
     settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     for name, value in settings.items():
-        if isinstance(value, int | float):
+        if isinstance(value, int | float | np.generic):
             check_setting(name, value)
     neutral = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+    if not hasattr(key, "dtype") or not np.ndim(logits):
+        raise InputError("sample takes a key, such as jax.random.key(0), and then logits [..., vocab]")
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
     return _sample(key, logits, *(neutral[name] if value is None else value for name, value in settings.items()))

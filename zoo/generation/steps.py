@@ -77,8 +77,9 @@ def logits(config: ModelConfig, params: Params, inputs: Inputs, columns: Any = N
     """[batch, length, vocab], or only at `columns` [n] or [batch, n], which count from the end if negative."""
     batch, length = inputs.token_ids.shape
     hidden = forward(config, params, inputs).hidden
-    chosen = hidden[:, :length] if columns is None else hidden[np.arange(batch)[:, None], columns % length]
-    return decoder.head(params["decoder"], chosen)
+    if columns is not None:
+        return decoder.head(params["decoder"], hidden[np.arange(batch)[:, None], columns % length])
+    return decoder.head(params["decoder"], hidden)[:, :length]
 
 
 def _chunks(

@@ -1,6 +1,7 @@
 """The few sizes that inputs are padded to. Every new shape is a new compilation."""
 
-_PATCH_BUCKETS = (512, 1280, 2560, 4096, 6144, 12288, 24576, 65536)
+# The last leaves room for 65,536 patches, the most by default, and for filling up their windows.
+_PATCH_BUCKETS = (512, 1280, 2560, 4096, 6144, 12288, 24576, 73728)
 _SHORTEST_PROMPT = 16
 _FINER_FROM = 256
 _SMALLEST_CACHE = 256

@@ -83,8 +83,10 @@ class Processor:
 
     def load_clip(self, part: MediaPart, options: PromptOptions) -> Clip:
         sight = self._require_sight(part)
-        if isinstance(part.source, Clip):
-            return part.source
+        if isinstance(clip := part.source, Clip):
+            if any(side % sight.images.factor for side in clip.frames.shape[1:3]):
+                raise InputError(f"{clip.name} was sized for another model's conversation; give its file again")
+            return clip
         if part.kind == "image":
             return load_image(part.source, sight.images.with_options(**{**options.image_options, **part.options}))
         return load_video(part.source, sight.videos.with_options(**{**options.video_options, **part.options}))
@@ -134,9 +136,9 @@ class Processor:
         self, token_ids: list[int], parts: list[MediaPart], options: PromptOptions
     ) -> tuple[list[Item], list[SeenMedia]]:
         """Replaces each placeholder, and the tokens around it, by what the family's rule makes of its media."""
-        if not parts:
+        if not parts and self.sight is None:
             return list(token_ids), []
-        sight, tokens = self._require_sight(parts[0]), self.config.media_tokens
+        sight, tokens = self.sight or self._require_sight(parts[0]), self.config.media_tokens
         assert tokens is not None
         waiting = {}
         for kind, placeholder in (("image", tokens.image), ("video", tokens.video)):
@@ -202,9 +204,12 @@ def _template_variables(template: ChatTemplate, options: PromptOptions) -> dict[
     variables = dict(options.template_options)
     if options.enable_thinking is not None:
         variables["enable_thinking"] = options.enable_thinking
-    # Asking a model that has no such switch not to think is common in shared code, and harmless.
-    if variables.get("enable_thinking") is False and "enable_thinking" not in template.variables:
-        del variables["enable_thinking"]
+    if "enable_thinking" in variables and "enable_thinking" not in template.variables:
+        # Shared code often states what such a model does anyway.
+        always = template.render([{"role": "user", "content": "?"}]).rstrip().endswith("<think>")
+        if bool(variables.pop("enable_thinking")) != always:
+            habit = "always" if always else "never"
+            raise InputError(f"this model's chat template has no enable_thinking switch; it {habit} asks for reasoning")
     for name in [*variables, *(["tools"] if options.tools else [])]:
         if name not in template.variables:
             close = difflib.get_close_matches(name, template.variables, n=1, cutoff=0.8)
