@@ -14,6 +14,10 @@ from zoo.layers.linear import contract
 # Scores held at once. A CPU does best when they stay in its cache; an accelerator needs large steps.
 _CPU_SCORES, _ACCELERATOR_SCORES = 2**22, 2**27
 _FEWEST_QUERIES = 32
+# Only a CPU goes through the keys in blocks, since a branch costs it nothing.
+_CPU_KEYS = 128
+# Not -inf: a padding row sees no key at all, and must stay finite.
+_HIDDEN = -1e30
 
 
 def attend(
@@ -50,19 +54,63 @@ def plain_attend(
 ) -> jax.Array:
     batch, _, heads, dim = queries.shape
     key_length, kv_heads = keys.shape[1:3]
+    key_block = min(key_length, _CPU_KEYS) if on_cpu() else key_length
 
     def attend_block(block: jax.Array, first: jax.Array | int) -> jax.Array:
         length = block.shape[1]
         grouped = block.reshape(batch, length, kv_heads, heads // kv_heads, dim)
-        scores = contract("bqhgd,bkhd->bhgqk", grouped, keys, jnp.float32) * scale
-        visible = _visible(key_counts, query_starts, first + jnp.arange(length), key_length, window)
-        # Not -inf: a padding row sees no key at all, and must stay finite.
-        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -1e30), axis=-1)
-        mixed = contract("bhgqk,bkhd->bqhgd", weights.astype(values.dtype), values)
+
+        def visible(key_indices: jax.Array) -> jax.Array:
+            return _visible(key_counts, query_starts, first + jnp.arange(length), key_indices, window)
+
+        if key_block < key_length:
+            mixed = _over_key_blocks(grouped, keys, values, visible, scale, key_block)
+        else:
+            weights = jax.nn.softmax(_scores(grouped, keys, visible(jnp.arange(key_length)), scale), axis=-1)
+            mixed = contract("bhgqk,bkhd->bqhgd", weights.astype(values.dtype), values)
         return mixed.reshape(batch, length, heads, -1)
 
     budget = _CPU_SCORES if on_cpu() else _ACCELERATOR_SCORES
-    return _by_query_blocks(attend_block, queries, budget // (batch * heads * key_length))
+    return _by_query_blocks(attend_block, queries, budget // (batch * heads * key_block))
+
+
+def _scores(grouped: jax.Array, keys: jax.Array, visible: jax.Array, scale: float) -> jax.Array:
+    """From queries [batch, q, kv heads, group, dim] -> float32 [batch, kv heads, group, q, k]."""
+    return jnp.where(visible[:, None, None], contract("bqhgd,bkhd->bhgqk", grouped, keys, jnp.float32) * scale, _HIDDEN)
+
+
+def _over_key_blocks(
+    grouped: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    visible: Callable[[jax.Array], jax.Array],
+    scale: float,
+    size: int,
+) -> jax.Array:
+    """A running softmax that skips the blocks of keys that no query sees, such as the unfilled part of a cache."""
+    Sums = tuple[jax.Array, jax.Array, jax.Array]
+
+    def include(sums: Sums, start: jax.Array, seen: jax.Array) -> Sums:
+        peak, total, mixed = sums
+        some_keys, some_values = (lax.dynamic_slice_in_dim(x, start, size, axis=1) for x in (keys, values))
+        scores = _scores(grouped, some_keys, seen, scale)
+        new_peak = lax.stop_gradient(jnp.maximum(peak, scores.max(axis=-1, keepdims=True)))
+        kept, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
+        added = contract("bhgqk,bkhd->bhgqd", weights.astype(values.dtype), some_values, jnp.float32)
+        return new_peak, total * kept + weights.sum(axis=-1, keepdims=True), mixed * kept + added
+
+    def step(sums: Sums, first: jax.Array) -> tuple[Sums, None]:
+        # The last block reaches back into the one before it, and must not count those keys twice.
+        start = jnp.minimum(first, keys.shape[1] - size)
+        indices = start + jnp.arange(size)
+        seen = visible(indices) & (indices >= first)
+        return lax.cond(seen.any(), include, lambda sums, *_: sums, sums, start, seen), None
+
+    batch, length, kv_heads, group, _ = grouped.shape
+    each = jnp.ones((batch, kv_heads, group, length, 1), jnp.float32)
+    nothing = each * _HIDDEN, each, jnp.zeros((*each.shape[:-1], values.shape[-1]), jnp.float32)
+    (_, total, mixed), _ = lax.scan(jax.checkpoint(step), nothing, jnp.arange(0, keys.shape[1], size))
+    return (mixed / total).astype(values.dtype).transpose(0, 3, 1, 2, 4)
 
 
 def _fused_attend(
@@ -81,7 +129,7 @@ def _fused_attend(
 
     def attend_block(block: jax.Array, first: jax.Array | int) -> jax.Array:
         # cuDNN's own causal mask cannot start at a position that is data, so it gets an explicit one.
-        visible = _visible(key_counts, query_starts, first + jnp.arange(block.shape[1]), key_length, window)
+        visible = _visible(key_counts, query_starts, first + jnp.arange(block.shape[1]), jnp.arange(key_length), window)
         reached = jnp.minimum(key_counts, query_starts + first + block.shape[1])
         return cudnn_attention.attend(block, keys, values, reached, visible, scale)
 
@@ -89,10 +137,13 @@ def _fused_attend(
 
 
 def _visible(
-    key_counts: jax.Array, query_starts: jax.Array | None, query_indices: jax.Array, key_length: int, window: int | None
+    key_counts: jax.Array,
+    query_starts: jax.Array | None,
+    query_indices: jax.Array,
+    key_indices: jax.Array,
+    window: int | None,
 ) -> jax.Array:
     """[batch, queries or 1, keys]"""
-    key_indices = jnp.arange(key_length)
     visible = key_indices < key_counts[:, None, None]
     if query_starts is None:
         return visible

@@ -26,6 +26,7 @@ def expected(queries, keys, values, causal, window):
 @pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (True, 9)])
 @pytest.mark.parametrize("path", ["whole", "blocks", "masks for cudnn"])
 def test_values_and_gradients(monkeypatch, path, causal, window):
+    monkeypatch.setattr(module, "_CPU_KEYS", 999 if path == "whole" else 32)
     if path != "whole":
         monkeypatch.setattr(module, "_CPU_SCORES", 1)
         monkeypatch.setattr(module, "_ACCELERATOR_SCORES", 1)
