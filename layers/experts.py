@@ -60,7 +60,7 @@ def apply_per_token(
 
 
 class Tiling(NamedTuple):
-    """Choices sorted by expert, each expert's run padded to whole tiles."""
+    """Choices grouped by expert, each expert's run padded to whole tiles."""
 
     tokens: jax.Array  # [tiles, tile size]: the token in each slot
     owners: jax.Array  # [tiles]: each tile's expert
@@ -70,20 +70,15 @@ class Tiling(NamedTuple):
 
 def plan_tiles(ids: jax.Array, experts: int, size: int) -> Tiling:
     """From ids [tokens, k]. There are enough tiles for any skew."""
-    choices = ids.size
-    most_tiles = (choices + min(experts, choices) * (size - 1)) // size
-    sorted_ids, order = lax.sort_key_val(ids.reshape(-1), jnp.arange(choices))
-    method = "scan" if on_cpu() else "compare_all"
-    run_starts = jnp.searchsorted(sorted_ids, jnp.arange(experts + 1), method=method)
-    tile_counts = -(-jnp.diff(run_starts) // size)
+    most_tiles = (ids.size + min(experts, ids.size) * (size - 1)) // size
+    so_far = jnp.cumsum(jnp.any(ids[..., None] == jnp.arange(experts), axis=1), axis=0, dtype=jnp.int32)
+    tile_counts = -(-so_far[-1] // size)
     tile_ends = jnp.cumsum(tile_counts)
-    shifts = (tile_ends - tile_counts) * size - run_starts[:-1]
-    owners = jnp.minimum(jnp.searchsorted(tile_ends, jnp.arange(most_tiles), side="right", method=method), experts - 1)
-    # A spare slot takes a neighbouring run's token; nothing reads its result.
-    sorted_places = jnp.arange(most_tiles * size).reshape(most_tiles, size) - shifts[owners][:, None]
-    tokens = order[jnp.minimum(sorted_places, choices - 1)] // ids.shape[1]
-    slots = jnp.zeros_like(order).at[order].set(jnp.arange(choices) + shifts[sorted_ids], unique_indices=True)
-    return Tiling(tokens, owners, tile_ends[-1], slots.reshape(ids.shape))
+    slots = jnp.take_along_axis((tile_ends - tile_counts) * size + so_far - 1, ids, axis=1, mode="promise_in_bounds")
+    # A spare slot keeps token 0; nothing reads its result.
+    tokens = jnp.zeros(most_tiles * size, jnp.int32).at[slots].set(jnp.arange(len(ids), dtype=jnp.int32)[:, None])
+    owners = jnp.sum(tile_ends[:-1] <= jnp.arange(most_tiles)[:, None], axis=1, dtype=jnp.int32)
+    return Tiling(tokens.reshape(most_tiles, size), owners, tile_ends[-1], slots)
 
 
 def apply_by_tiles(

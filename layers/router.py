@@ -12,6 +12,9 @@ from zoo.layers.kernels.dispatch import cuda_generation
 from zoo.layers.linear import project
 from zoo.layers.weights import weight, zeros
 
+# Ranking thousands of rows makes XLA pick a tile that takes minutes to compile.
+_MOST_RANKED_ROWS = 16
+
 
 class Routing(NamedTuple):
     """Each token's experts and their float32 weights, both [..., top k]."""
@@ -31,7 +34,8 @@ def top_k_by_rank(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
 
 
 def top_k(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    return top_k_by_rank(scores, k) if cuda_generation() else lax.top_k(scores, k)
+    few_rows = scores.size <= _MOST_RANKED_ROWS * scores.shape[-1]
+    return top_k_by_rank(scores, k) if few_rows and cuda_generation() else lax.top_k(scores, k)
 
 
 def route_in_groups(config: MoeConfig, scores: jax.Array, bias: jax.Array) -> Routing:

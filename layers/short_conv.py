@@ -23,7 +23,10 @@ class ShortConv(nnx.Module):
         if length == 1:
             new_tail = jnp.where(counts[:, None, None] > 0, history[:, 1:], history[:, :-1])
         else:
-            new_tail = jnp.take_along_axis(history, (counts[:, None] + jnp.arange(kept))[..., None], axis=1)
+            # Picked from the two parts, so that the joined history never has to be stored.
+            rows, index = jnp.arange(len(x))[:, None], counts[:, None] + jnp.arange(kept)
+            older, newer = tail[rows, jnp.minimum(index, kept - 1)], x[rows, jnp.maximum(index - kept, 0)]
+            new_tail = jnp.where(index[..., None] < kept, older, newer)
         return jax.nn.silu(mixed), new_tail.astype(tail.dtype)
 
 

@@ -24,3 +24,11 @@ class Span(NamedTuple):
         batch, length = fresh.shape[:2]
         slots = jnp.where(self.valid(length), self.starts[:, None] + jnp.arange(length), stored.shape[1])
         return stored.at[jnp.arange(batch)[:, None], slots].set(fresh.astype(stored.dtype), mode="drop")
+
+
+def real_first(valid: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The stable order that puts the real entries of [batch, length] first, and its inverse."""
+    batch, length = valid.shape
+    index, real_so_far = jnp.arange(length), jnp.cumsum(valid, axis=1)
+    places = jnp.where(valid, real_so_far - 1, real_so_far[:, -1:] + index - real_so_far)
+    return jnp.zeros_like(places).at[jnp.arange(batch)[:, None], places].set(index), places

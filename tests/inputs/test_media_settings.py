@@ -6,7 +6,14 @@ from transformers import Qwen2VLImageProcessorPil, Qwen2VLVideoProcessor, Qwen3V
 
 from tests.support.published import published_files, published_folder
 from zoo.configs import media
-from zoo.configs.media import read_image_settings, read_video_settings, settings_files
+from zoo.configs.processor_files import (
+    IMAGE_FILE,
+    PROCESSOR_FILE,
+    VIDEO_FILE,
+    read_image_settings,
+    read_video_settings,
+    settings_files,
+)
 from zoo.errors import ConfigError, InputError
 
 QWEN3 = media.QWEN3_VL_IMAGES, media.QWEN3_VL_VIDEOS
@@ -25,7 +32,7 @@ def scrambled(settings):
 
 
 def test_every_published_file_gives_its_family_defaults():
-    folders = [path.parent.name for path in published_folder("").glob(f"*/{media.IMAGE_FILE}")]
+    folders = [path.parent.name for path in published_folder("").glob(f"*/{IMAGE_FILE}")]
     assert folders
     for folder in folders:
         images, videos = QWEN2_5 if folder.startswith("qwen2.5") else QWEN3
@@ -33,7 +40,7 @@ def test_every_published_file_gives_its_family_defaults():
         other_images = dataclasses.replace(scrambled(images), min_pixels=1, max_pixels=2)
         assert read_image_settings(files, other_images) == images, folder
         other_videos = scrambled(videos)
-        if media.VIDEO_FILE in files:
+        if VIDEO_FILE in files:
             other_videos = dataclasses.replace(other_videos, min_total_pixels=1, total_pixels=2)
         assert read_video_settings(files, other_videos) == videos, folder
 
@@ -52,15 +59,15 @@ def test_without_files_the_defaults_hold():
     ],
 )
 def test_spellings_of_the_pixel_range(values):
-    settings = read_image_settings(as_file(media.IMAGE_FILE, **values), QWEN3[0])
+    settings = read_image_settings(as_file(IMAGE_FILE, **values), QWEN3[0])
     assert (settings.min_pixels, settings.max_pixels) == (10, 9000)
 
 
 def test_nested_sections_saved_by_transformers_win():
     image_processor = Qwen2VLImageProcessorPil(patch_size=8, max_pixels=9000, image_mean=0.25)
     video_processor = Qwen3VLVideoProcessor(fps=3, max_frames=10, cap_pixels_per_frame=True, max_video_tokens=20)
-    files = as_file(media.IMAGE_FILE, patch_size=3) | as_file(
-        media.PROCESSOR_FILE,
+    files = as_file(IMAGE_FILE, patch_size=3) | as_file(
+        PROCESSOR_FILE,
         image_processor=json.loads(image_processor.to_json_string()),
         video_processor=json.loads(video_processor.to_json_string()),
     )
@@ -88,10 +95,10 @@ def test_nested_sections_saved_by_transformers_win():
 )
 def test_unimplemented_options_are_refused_by_name(values):
     (key,) = values
-    with pytest.raises(ConfigError, match=f"^{media.IMAGE_FILE}: {key}"):
-        read_image_settings(as_file(media.IMAGE_FILE, **values), QWEN3[0])
-    with pytest.raises(ConfigError, match=f"^{media.VIDEO_FILE}: {key}"):
-        read_video_settings(as_file(media.VIDEO_FILE, **values), QWEN3[1])
+    with pytest.raises(ConfigError, match=f"^{IMAGE_FILE}: {key}"):
+        read_image_settings(as_file(IMAGE_FILE, **values), QWEN3[0])
+    with pytest.raises(ConfigError, match=f"^{VIDEO_FILE}: {key}"):
+        read_video_settings(as_file(VIDEO_FILE, **values), QWEN3[1])
 
 
 @pytest.mark.parametrize("defaults", [QWEN3, QWEN2_5, LING])

@@ -15,8 +15,9 @@ from transformers.video_utils import VideoMetadata, read_video_pyav
 
 from tests.support.http import serve
 from tests.support.video import frame_numbers, numbered_frames, write_video
-from zoo.configs.media import LING3_VL_VIDEOS, QWEN2_5_VL_VIDEOS, QWEN3_VL_VIDEOS, settings_files
+from zoo.configs.media import LING3_VL_VIDEOS, QWEN2_5_VL_VIDEOS, QWEN3_VL_VIDEOS
 from zoo.configs.media import QWEN3_VL_IMAGES as IMAGES
+from zoo.configs.processor_files import settings_files
 from zoo.errors import InputError
 from zoo.inputs import video_file
 from zoo.inputs.resampling import resize_frame

@@ -20,10 +20,10 @@ from zoo.checkpoint.shards import open_tensors, read_index
 from zoo.checkpoint.source import Source, open_source
 from zoo.checkpoint.tensors import StoredTensor
 from zoo.configs.fields import parse_json
-from zoo.configs.media import read_image_settings, read_video_settings
 from zoo.configs.model import ModelConfig
 from zoo.configs.overrides import apply_overrides
 from zoo.configs.presets import PRESETS
+from zoo.configs.processor_files import read_image_settings, read_video_settings
 from zoo.configs.vae import VAE_PRESETS, VaeConfig
 from zoo.errors import ConfigError, InputError
 from zoo.families.registry import PATCH_SIZES, default_sight, family_of, read_config

@@ -11,9 +11,9 @@ import numpy as np
 
 from zoo.checkpoint.origin import Origin
 from zoo.configs.fields import Fields
-from zoo.configs.media import settings_files
 from zoo.configs.model import ModelConfig
 from zoo.configs.overrides import SECTIONS, apply_overrides
+from zoo.configs.processor_files import settings_files
 from zoo.errors import ConfigError
 from zoo.families import ling3, llama, qwen2, qwen2_5_vl, qwen3, qwen3_5, qwen3_vl
 from zoo.families.family import Family

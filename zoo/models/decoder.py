@@ -21,7 +21,7 @@ from zoo.layers.linear import Embedding, Linear, project
 from zoo.layers.norms import RmsNorm
 from zoo.layers.rope import text_rotation
 from zoo.layers.router import Routing
-from zoo.layers.span import Span
+from zoo.layers.span import Span, real_first
 from zoo.layers.weights import Params, bind
 from zoo.models.cache import Cache
 
@@ -115,7 +115,7 @@ def _begin(
     rope: RopeConfig, per_token: Any, positions: jax.Array, valid: jax.Array, cache: Cache | None
 ) -> tuple[Any, Span, jax.Array, Cache | None]:
     """Moves each row's real tokens to its front, so that layers need only know how many there are."""
-    order = jnp.argsort(~valid, axis=1, stable=True)
+    order, places = real_first(valid)
     counts = valid.sum(axis=1, dtype=jnp.int32)
     starts = jnp.zeros_like(counts)
     if cache is not None:
@@ -125,7 +125,7 @@ def _begin(
     # Zeroed, because a masked weight of 0 times a NaN in the padding would still be NaN.
     per_token = jax.tree.map(lambda leaf: jnp.where(valid[..., None], leaf, 0), per_token)
     per_token, rotation = _reorder((per_token, text_rotation(rope, positions)), order)
-    return per_token, Span(starts, counts, rotation), jnp.argsort(order, axis=1), cache
+    return per_token, Span(starts, counts, rotation), places, cache
 
 
 def _apply_block(

@@ -12,6 +12,7 @@ from zoo.configs.vision import VisionConfig
 from zoo.layers.attend import attend
 from zoo.layers.linear import Linear
 from zoo.layers.rope import Rotation, patch_rotation
+from zoo.layers.span import real_first
 from zoo.layers.vision_block import Merger, PositionTable, VisionBlock
 from zoo.layers.weights import Params, bind
 
@@ -86,8 +87,8 @@ def _run_block(
         if window is not None and not whole:
             return within_runs(window**2, valid, queries, keys, values)
         if window is not None:
-            real_first = jnp.argsort(~valid, stable=True)
-            keys, values = keys[real_first], values[real_first]
+            order = real_first(valid[None])[0][0]
+            keys, values = keys[order], values[order]
         return within_runs(len(x), valid, queries, keys, values)
 
     return block(x, rotation, attention)
