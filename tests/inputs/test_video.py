@@ -124,7 +124,7 @@ def test_playlists_open_nothing(tmp_path, monkeypatch):
 
 def test_a_missing_pyav_is_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(InputError, match=r"flax-zoo\[video\]"):
+    with pytest.raises(InputError, match="pip install av"):
         read_video("clip.mp4")
     assert len(read_video(numbered_frames(3)).frames) == 3
 
