@@ -1,6 +1,6 @@
 """The one decoder: a stack of blocks, each a mixer and a feed-forward."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from zoo.configs.rope import RopeConfig
 from zoo.errors import ConfigError
@@ -142,6 +142,8 @@ class BlockConfig:
 
 @dataclass(frozen=True)
 class DecoderConfig:
+    """A head with `head_token_ids` has one row for each of them, in that order, in place of the whole vocabulary."""
+
     vocab_size: int
     width: int
     blocks: tuple[BlockConfig, ...]
@@ -149,8 +151,18 @@ class DecoderConfig:
     context_length: int
     norm: NormConfig = NormConfig()
     tied_head: bool = False
+    head_token_ids: tuple[int, ...] | None = field(default=None, repr=False)
+
+    @property
+    def head_rows(self) -> int:
+        return self.vocab_size if self.head_token_ids is None else len(self.head_token_ids)
 
     def __post_init__(self) -> None:
+        if self.head_token_ids is not None:
+            if self.tied_head:
+                raise ConfigError("a head with head_token_ids cannot be tied to the embedding")
+            if not self.head_token_ids or not all(0 <= token < self.vocab_size for token in self.head_token_ids):
+                raise ConfigError(f"head_token_ids must be one or more ids from 0 to {self.vocab_size - 1}")
         for block in self.blocks:
             if isinstance(block.mixer, AttentionConfig) and self.rope.dim not in range(2, block.mixer.head_dim + 1, 2):
                 raise ConfigError(

@@ -23,6 +23,8 @@ from zoo.configs.vision import VisionConfig
 QWEN_VL_TOKENS = MediaTokens(image=151_655, video=151_656, start=151_652, end=151_653)
 QWEN3_5_TOKENS = MediaTokens(image=248_056, video=248_057, start=248_053, end=248_054)
 LING3_TOKENS = MediaTokens(image=157_157, video=156_909, start=157_158, end=157_159)
+# The end of speech, and then the 4,096 semantic codes.
+DRAMA3_SPEECH_TOKEN_IDS = (248_046, *range(248_099, 252_195))
 
 QWEN2_5_VL_TOWER = VisionConfig(
     depth=32,
@@ -71,6 +73,23 @@ def _qwen3_5(
         tied_head=tied,
     )
     return ModelConfig("qwen3_5_moe" if isinstance(feed, MoeConfig) else "qwen3_5", decoder, tower, QWEN3_5_TOKENS)
+
+
+def _drama3(expert_counts: Sequence[int], head_token_ids: tuple[int, ...] | None = None) -> ModelConfig:
+    linear, full = DeltaNetConfig(16, 32, 128, 128), AttentionConfig(16, 2, 256, qk_norm=True, gated=True)
+    decoder = DecoderConfig(
+        vocab_size=252_288,
+        width=2048,
+        blocks=tuple(
+            BlockConfig(linear if (index + 1) % 4 else full, MoeConfig(experts, 8, 512, shared=MlpConfig(512)))
+            for index, experts in enumerate(expert_counts)
+        ),
+        rope=RopeConfig(64, 1e7),
+        context_length=262_144,
+        norm=NormConfig(zero_centered=True),
+        head_token_ids=head_token_ids,
+    )
+    return ModelConfig("fish_omni", decoder)
 
 
 def _ling3_experts(
@@ -130,6 +149,8 @@ PRESETS: dict[str, ModelConfig] = {
     "qwen3.5-0.8b": _qwen3_5(24, 8, 2, 16, MlpConfig(3584), VisionConfig(12, 768, 12, 3072, 1024), tied=True),
     "qwen3.5-9b": _qwen3_5(32, 16, 4, 32, MlpConfig(12_288), _qwen3_tower(4096), tied=False),
     "qwen3.5-35b-a3b": _qwen3_5(40, 16, 2, 32, _QWEN3_5_EXPERTS, _qwen3_tower(2048), tied=False),
+    "drama3": _drama3([256] * 40),
+    "drama3-small": _drama3([256 if index in (0, 1, 2, 36) else 100 for index in range(40)], DRAMA3_SPEECH_TOKEN_IDS),
     "ling-3.0-tiny": ModelConfig("bailing_hybrid", _LING3_TINY),
     "ling-3.0-flash-vl": ModelConfig("bailing_moe_v3_vl", _LING3_FLASH, _LING3_TOWER, LING3_TOKENS),
 }

@@ -11,6 +11,7 @@ from zoo.configs.decoder import AttentionConfig, NormConfig
 from zoo.layers.attend import attend
 from zoo.layers.linear import Linear
 from zoo.layers.norms import RmsNorm
+from zoo.layers.rounding import rounded
 from zoo.layers.span import Span
 
 
@@ -46,10 +47,10 @@ class Attention(nnx.Module):
         keys, values = (part.reshape(batch, length, config.kv_heads, -1) for part in (keys, values))
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        queries, keys = span.rotation.apply(queries), span.rotation.apply(keys)
+        queries, keys = rounded(span.rotation.apply(queries)), rounded(span.rotation.apply(keys))
         if state is not None:
             keys, values = state = KeyValues(span.append(state.keys, keys), span.append(state.values, values))
         mixed = attend(queries, keys, values, span.starts + span.counts, span.starts, window=config.window)
         if config.gated:
-            mixed = (mixed * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(x.dtype)
-        return self.out(mixed.reshape(batch, length, -1)), state
+            mixed = (rounded(mixed) * rounded(jax.nn.sigmoid(gates.astype(jnp.float32)))).astype(x.dtype)
+        return self.out(rounded(mixed).reshape(batch, length, -1)), state

@@ -22,6 +22,7 @@ from zoo.layers.latent_attention import LatentAttention, Latents
 from zoo.layers.mlp import GatedMlp
 from zoo.layers.moe import MixtureOfExperts
 from zoo.layers.norms import RmsNorm
+from zoo.layers.rounding import rounded
 from zoo.layers.router import Routing
 from zoo.layers.span import Span
 
@@ -53,7 +54,7 @@ class Block(nnx.Module):
 
     def mix(self, x: jax.Array, span: Span, state: LayerState | None) -> tuple[jax.Array, LayerState | None]:
         mixed, new_state = self.mixer(self.mixer_norm(x), span, state)
-        return x + mixed, None if state is None else new_state
+        return rounded(x + mixed), None if state is None else new_state
 
     def route(self, x: jax.Array) -> Routing | None:
         if not isinstance(self.feed_forward, MixtureOfExperts):
@@ -62,4 +63,4 @@ class Block(nnx.Module):
 
     def feed(self, x: jax.Array, routing: Routing | None) -> jax.Array:
         normed = self.feed_forward_norm(x)
-        return x + (self.feed_forward(normed) if routing is None else self.feed_forward(normed, routing))
+        return rounded(x + (self.feed_forward(normed) if routing is None else self.feed_forward(normed, routing)))

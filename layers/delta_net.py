@@ -11,6 +11,7 @@ from zoo.configs.decoder import DeltaNetConfig, NormConfig
 from zoo.layers.delta_rule import delta_rule
 from zoo.layers.linear import Linear
 from zoo.layers.norms import RmsNorm, l2_normalize
+from zoo.layers.rounding import rounded
 from zoo.layers.short_conv import ShortConv
 from zoo.layers.span import Span
 from zoo.layers.weights import weight
@@ -72,8 +73,8 @@ class GatedDeltaNet(nnx.Module):
             keys,
             values,
             jnp.where(valid, log_decay, 0),
-            jnp.where(valid, jax.nn.sigmoid(beta.astype(jnp.float32)), 0),
+            jnp.where(valid, rounded(jax.nn.sigmoid(beta.astype(jnp.float32))), 0),
             state.memory,
         )
-        gated = self.norm(mixed).reshape(batch, length, -1) * jax.nn.silu(gates.astype(jnp.float32))
-        return self.out(gated.astype(x.dtype)), RecurrentState(conv_tail, memory)
+        gated = self.norm(mixed).reshape(batch, length, -1) * rounded(jax.nn.silu(gates.astype(jnp.float32)))
+        return self.out(rounded(gated.astype(x.dtype))), RecurrentState(conv_tail, rounded(memory))

@@ -10,6 +10,7 @@ from zoo.layers.delta_net import RecurrentState
 from zoo.layers.delta_rule import delta_rule
 from zoo.layers.linear import Linear
 from zoo.layers.norms import RmsNorm, l2_normalize
+from zoo.layers.rounding import rounded
 from zoo.layers.short_conv import ShortConv
 from zoo.layers.span import Span
 from zoo.layers.weights import weight, zeros
@@ -58,8 +59,8 @@ class Kda(nnx.Module):
             l2_normalize(keys),
             values.astype(x.dtype),
             jnp.where(valid[..., None], log_decay, 0),
-            jnp.where(valid, jax.nn.sigmoid(beta.astype(jnp.float32)), 0),
+            jnp.where(valid, rounded(jax.nn.sigmoid(beta.astype(jnp.float32))), 0),
             state.memory,
         )
-        gated = self.norm(mixed).reshape(gates.shape) * jax.nn.sigmoid(gates.astype(jnp.float32))
-        return self.out(gated.astype(x.dtype)), RecurrentState(conv_tail, memory)
+        gated = self.norm(mixed).reshape(gates.shape) * rounded(jax.nn.sigmoid(gates.astype(jnp.float32)))
+        return self.out(rounded(gated.astype(x.dtype))), RecurrentState(conv_tail, rounded(memory))

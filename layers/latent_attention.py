@@ -12,6 +12,7 @@ from zoo.layers.attend import attend
 from zoo.layers.kernels import cudnn_attention
 from zoo.layers.linear import Linear, contract
 from zoo.layers.norms import RmsNorm
+from zoo.layers.rounding import rounded
 from zoo.layers.span import Span
 
 # Expanding a key costs as much as about a hundred queries save by meeting it expanded.
@@ -51,16 +52,16 @@ class LatentAttention(nnx.Module):
         entries, gates, *query_latent = self.inputs.split(x)
         queries = self.query(x if self.query_norm is None else self.query_norm(*query_latent))
         plain, turned = jnp.split(queries.reshape(batch, length, config.heads, -1), [config.plain_dim], axis=-1)
-        turned = span.rotation.apply_to_neighbours(turned)
+        turned = rounded(span.rotation.apply_to_neighbours(turned))
         latents, shared_keys = jnp.split(entries, [config.latent_dim], axis=-1)
-        shared_keys = span.rotation.apply_to_neighbours(shared_keys[:, :, None])[:, :, 0]
+        shared_keys = rounded(span.rotation.apply_to_neighbours(shared_keys[:, :, None])[:, :, 0])
         entries = jnp.concatenate([self.latent_norm(latents), shared_keys], axis=-1)
         if state is not None:
             state = Latents(span.append(state.entries, entries))
             entries = state.entries.astype(x.dtype)
         mix = self.absorbed if length <= _MOST_ABSORBED_QUERIES else self.expanded
         gated = mix(plain, turned, entries, span) * jax.nn.sigmoid(gates.astype(jnp.float32))[..., None]
-        return self.out(gated.astype(x.dtype).reshape(batch, length, -1)), state
+        return self.out(rounded(gated.astype(x.dtype)).reshape(batch, length, -1)), state
 
     def absorbed(self, plain: jax.Array, turned: jax.Array, entries: jax.Array, span: Span) -> jax.Array:
         """Query parts [batch, length, heads, dim] and `Latents.entries` -> [batch, length, heads, value dim].

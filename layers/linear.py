@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from zoo.layers.kernels.dispatch import cuda_generation, on_cpu
+from zoo.layers.rounding import rounded
 from zoo.layers.weights import weight, zeros
 
 _MANY_ROWS = 512
@@ -64,9 +65,10 @@ class Linear(nnx.Module):
         self.bias = weight((width,), axes[:1], zeros, segments=segments) if bias else None
 
     def __call__(self, x: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
-        """[..., in] -> [..., out]"""
+        """[..., in] -> [..., out]. A result whose type is asked for is never `rounded`."""
         y = project(x, self.weight[...], out_dtype)
-        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+        y = y if self.bias is None else y + self.bias[...].astype(y.dtype)
+        return rounded(y) if out_dtype is None else y
 
     def split(self, x: jax.Array) -> list[jax.Array]:
         """[..., in] -> one [..., width] for each segment."""

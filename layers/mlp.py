@@ -10,6 +10,7 @@ from flax import nnx
 from zoo.configs.decoder import MlpConfig
 from zoo.configs.vision import Activation
 from zoo.layers.linear import Linear
+from zoo.layers.rounding import rounded
 
 ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -35,7 +36,7 @@ class GatedMlp(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         """[..., width] -> the same"""
         gate, up = self.gate_up.split(x)
-        return self.down(swiglu(gate, up, self.limit))
+        return self.down(rounded(swiglu(gate, up, self.limit)))
 
 
 class Mlp(nnx.Module):

@@ -8,6 +8,7 @@ from zoo.configs.decoder import MoeConfig
 from zoo.layers.experts import Experts
 from zoo.layers.linear import Linear
 from zoo.layers.mlp import GatedMlp
+from zoo.layers.rounding import rounded
 from zoo.layers.router import Router, Routing
 
 
@@ -24,4 +25,4 @@ class MixtureOfExperts(nnx.Module):
         if self.shared is not None:
             gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x, jnp.float32))
             total += gate * self.shared(x)
-        return total.astype(x.dtype)
+        return rounded(total.astype(x.dtype))

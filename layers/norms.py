@@ -6,6 +6,7 @@ from flax import nnx
 from jax import lax
 
 from zoo.configs.decoder import NormConfig
+from zoo.layers.rounding import rounded
 from zoo.layers.weights import ones, weight, zeros
 
 
@@ -22,9 +23,8 @@ class RmsNorm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
         gain = 1 + self.weight[...] if self.config.zero_centered else self.weight[...]
-        return (wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.config.eps) * gain).astype(
-            x.dtype
-        )
+        normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.config.eps) * gain
+        return rounded(normed.astype(x.dtype))
 
 
 class LayerNorm(nnx.Module):

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from zoo.layers.rounding import rounded
 from zoo.layers.weights import fan_in_uniform, weight
 
 
@@ -27,7 +28,7 @@ class ShortConv(nnx.Module):
             rows, index = jnp.arange(len(x))[:, None], counts[:, None] + jnp.arange(kept)
             older, newer = tail[rows, jnp.minimum(index, kept - 1)], x[rows, jnp.maximum(index - kept, 0)]
             new_tail = jnp.where(index[..., None] < kept, older, newer)
-        return jax.nn.silu(mixed), new_tail.astype(tail.dtype)
+        return rounded(jax.nn.silu(rounded(jnp.asarray(mixed)))), new_tail.astype(tail.dtype)
 
 
 def _tap_uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:

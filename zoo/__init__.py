@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from zoo.api.vae import Vae
     from zoo.generation.reply import Reply
     from zoo.generation.sampling import sample
+    from zoo.generation.session import DecodeSession
     from zoo.generation.settings import History
     from zoo.generation.stream import Stream
     from zoo.inputs.batch import Inputs
@@ -28,6 +29,7 @@ _HOMES = {
     "Model": "api.model",
     "Vae": "api.vae",
     "Conversation": "api.conversation",
+    "DecodeSession": "generation.session",
     "Reply": "generation.reply",
     "Stream": "generation.stream",
     "History": "generation.settings",
@@ -45,6 +47,7 @@ __all__ = [
     "CheckpointError",
     "ConfigError",
     "Conversation",
+    "DecodeSession",
     "History",
     "InputError",
     "Inputs",

@@ -21,7 +21,8 @@ from zoo.configs.fields import Fields, parse_json
 from zoo.configs.overrides import apply_overrides
 from zoo.errors import CheckpointError
 from zoo.families import autoencoder_kl
-from zoo.families.registry import family_of, read_config
+from zoo.families.prefixes import Prefixes
+from zoo.families.registry import read_config
 from zoo.layers.weights import dtype_of, shape_of
 from zoo.models.cache import empty_cache
 
@@ -68,9 +69,11 @@ def inspect(
     revision: str | None = None,
     subfolder: str | None = None,
     overrides: Mapping[str, Any] | None = None,
+    weight_prefix: str | None = None,
+    lm_head_prefix: str | None = None,
 ) -> Report:
     """Describe a checkpoint without fetching its weights. The arguments are those of `load`."""
-    held_in = resolve_dtype(dtype)
+    held_in, prefixes = resolve_dtype(dtype), Prefixes(weight_prefix, lm_head_prefix)
     source = open_source(model, revision=revision, subfolder=subfolder, files=["config.json"])
     values = parse_json(source.small_files(["config.json"])["config.json"], "config.json")
     if is_diffusers(values):
@@ -79,7 +82,7 @@ def inspect(
         return _report("AutoencoderKL", autoencoder_kl.name_table(vae, listing), listing, unlisted, held_in)
     config = read_config(values, overrides)
     listing, unlisted = _try_listing(source, "model")
-    report = _report(config.family, family_of(config).name_table(config, listing), listing, unlisted, held_in)
+    report = _report(config.family, prefixes.name_table(config, listing), listing, unlisted, held_in)
     one, two = (_cache_bytes(config.decoder, capacity, held_in) for capacity in (1, 2))
     routed = [block.feed_forward for block in config.decoder.blocks if isinstance(block.feed_forward, MoeConfig)]
     idle = sum((moe.experts - moe.top_k) * 3 * moe.width * config.decoder.width for moe in routed)

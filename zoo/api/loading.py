@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from zoo.api.dtypes import resolve_dtype
+from zoo.api.head import head_rows_of, read_with_head_rows
 from zoo.api.model import Model
 from zoo.api.vae import load_vae, random_vae
 from zoo.checkpoint.origin import Origin
@@ -26,7 +27,8 @@ from zoo.configs.presets import PRESETS
 from zoo.configs.processor_files import read_image_settings, read_video_settings
 from zoo.configs.vae import VAE_PRESETS, VaeConfig
 from zoo.errors import ConfigError, InputError
-from zoo.families.registry import PATCH_SIZES, default_sight, family_of, read_config
+from zoo.families.prefixes import Prefixes
+from zoo.families.registry import PATCH_SIZES, default_sight, read_config
 from zoo.generation.settings import Settings, check_setting, read_defaults
 from zoo.inputs.chat import read_chat_template
 from zoo.inputs.processor import Processor, Sight
@@ -47,6 +49,9 @@ def load(
     subfolder: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     only: Literal["text", "vision"] | None = None,
+    lm_head_token_ids: Sequence[int] | None = None,
+    weight_prefix: str | None = None,
+    lm_head_prefix: str | None = None,
     progress: bool | None = None,
 ) -> Any:
     """Open a folder or a hub repository as a `Model`, or as a `Vae` if it is a diffusers checkpoint.
@@ -56,6 +61,8 @@ def load(
         mesh, quantize: Not implemented yet. A model runs unquantised on the default device.
         overrides: Keys of config.json to change, such as {"rope_scaling": {"rope_type": "yarn", "factor": 4}}.
         only: Fetch and load the decoder alone, or the vision tower alone.
+        lm_head_token_ids: Keep only these tokens' rows of the head. Logits then come in this order.
+        weight_prefix, lm_head_prefix: Where the decoder's and the head's tensors are, if under unusual names.
         progress: Whether to show a progress bar. By default terminals and notebooks get one.
     """
     held_in = resolve_dtype(dtype)
@@ -64,18 +71,23 @@ def load(
             raise InputError(f"{name}={value!r} is not implemented; a model runs unquantised on the default device")
     if only not in (None, *_PARTS):
         raise InputError(f'only must be "text" or "vision", not {only!r}')
+    if only == "vision" and lm_head_token_ids is not None:
+        raise InputError('lm_head_token_ids applies to the decoder, which only="vision" leaves out')
+    prefixes = Prefixes(weight_prefix, lm_head_prefix)
     source = open_source(model, revision=revision, subfolder=subfolder)
     files = source.small_files()
     values = parse_json(files["config.json"], "config.json")
     if is_diffusers(values):
-        if only is not None:
-            raise InputError(f"only={only!r} applies to language models, and {source.name} is a VAE")
+        for name, option in {"only": only, "lm_head_token_ids": lm_head_token_ids, **vars(prefixes)}.items():
+            if option is not None:
+                raise InputError(f"{name}={option!r} applies to language models, and {source.name} is a VAE")
         return load_vae(source, apply_overrides(values, overrides or {}), dtype=dtype, progress=progress)
 
     # Everything small is checked before any weight is fetched.
     config = read_config(values, overrides)
     if only == "vision" and config.vision is None:
         raise InputError(f"{source.name} has no vision tower")
+    head_rows = head_rows_of(config.decoder, lm_head_token_ids)
     if overrides:
         files["config.json"] = json.dumps(apply_overrides(values, overrides), indent=2).encode()
     tokenizer = read_tokenizer(files)
@@ -84,15 +96,19 @@ def load(
         config, tokenizer, read_chat_template(files), None if only == "text" else _read_sight(config, files)
     )
 
-    tensors = _open_part(source, config, only)
-    config, twins = _settle_tied_head(config, tensors)
+    tensors = _open_part(source, config, prefixes, only)
+    config, twins = _settle_tied_head(config, prefixes, tensors)
     listing = {name: tensor.shape for name, tensor in tensors.items()}
-    table = family_of(config).name_table(config, listing)
+    table = prefixes.name_table(config, listing)
     if only is not None:
         table.keep(_PARTS[only])
     table.check(listing, source.name)
-    params = read_params(table, tensors, held_in, progress=progress)
-    return Model(config, params, held_in, processor, defaults, Origin(files, table, tensors, twins=twins))
+    if head_rows is None:
+        params = read_params(table, tensors, held_in, progress=progress)
+    else:
+        config, params = read_with_head_rows(config, table, tensors, held_in, head_rows, progress=progress)
+    origin = Origin(files, table, tensors, twins=twins, head_reduced=head_rows is not None)
+    return Model(config, params, held_in, processor, defaults, origin)
 
 
 def random(model: str | ModelConfig | VaeConfig, *, dtype: DTypeLike | None = None, seed: int = 0) -> Any:
@@ -126,26 +142,28 @@ def _read_sight(config: ModelConfig, files: Mapping[str, bytes]) -> Sight | None
     return dataclasses.replace(sight, images=images, videos=videos)
 
 
-def _open_part(source: Source, config: ModelConfig, only: str | None) -> dict[str, StoredTensor]:
+def _open_part(source: Source, config: ModelConfig, prefixes: Prefixes, only: str | None) -> dict[str, StoredTensor]:
     if only is None:
         return open_tensors(source, "model")
     names = read_index(source, "model") or open_tensors(source, "model")
-    table = family_of(config).name_table(config, dict.fromkeys(names))
+    table = prefixes.name_table(config, dict.fromkeys(names))
     others = {entry.name for path, entries in table.entries.items() if path[0] != _PARTS[only] for entry in entries}
     return open_tensors(
         source, "model", lambda name: name not in others and (only == "text" or not table.skipped.match(name))
     )
 
 
-def _settle_tied_head(config: ModelConfig, tensors: Mapping[str, StoredTensor]) -> tuple[ModelConfig, dict[str, str]]:
+def _settle_tied_head(
+    config: ModelConfig, prefixes: Prefixes, tensors: Mapping[str, StoredTensor]
+) -> tuple[ModelConfig, dict[str, str]]:
     """The config, and `Origin.twins`, for a tied model that may store a head too.
 
     Fine-tunes often train their own head but leave `tie_word_embeddings` set. As in transformers, it is used.
     """
-    if not config.decoder.tied_head or not any(name.endswith("lm_head.weight") for name in tensors):
+    if not config.decoder.tied_head or not any(name.endswith(prefixes.head_name) for name in tensors):
         return config, {}
     untied = dataclasses.replace(config, decoder=dataclasses.replace(config.decoder, tied_head=False))
-    entries = family_of(config).name_table(untied, dict.fromkeys(tensors)).entries
+    entries = prefixes.name_table(untied, dict.fromkeys(tensors)).entries
     embedding, head = (tensors.get(entries["decoder", part, "weight"][0].name) for part in ("embedding", "head"))
     if embedding is None or head is None:
         return config, {}

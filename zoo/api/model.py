@@ -8,8 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from zoo.api.backbone import TakesEmbeddings
 from zoo.api.conversation import Conversation
+from zoo.api.dtypes import resolve_dtype
 from zoo.api.options import positive_integer, prompt_options, split_options
 from zoo.api.sight import SeesMedia
 from zoo.checkpoint.origin import Origin
@@ -18,7 +21,7 @@ from zoo.configs.model import ModelConfig
 from zoo.errors import InputError
 from zoo.families.registry import published_origin
 from zoo.generation import steps
-from zoo.generation.checks import check_cache, check_overflow
+from zoo.generation.checks import check_cache, check_overflow, require_decoder
 from zoo.generation.reply import Reply
 from zoo.generation.run import Engine, Run, row_keys
 from zoo.generation.settings import Settings
@@ -28,10 +31,11 @@ from zoo.inputs.processor import Processor, check_context
 from zoo.inputs.tokenizer import Tokenizer
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache, empty_cache
+from zoo.models.programs import ProgramCache
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Model(SeesMedia):
+class Model(SeesMedia, TakesEmbeddings):
     """Made by `zoo.load` or `zoo.random`. It holds no conversation state, so threads may share it.
 
     Methods that take `params` first are pure, and work inside a caller's `jit`, `scan`, `vmap` and `grad`.
@@ -44,6 +48,7 @@ class Model(SeesMedia):
     processor: Processor
     defaults: Settings
     origin: Origin | None
+    programs: ProgramCache = dataclasses.field(default_factory=ProgramCache)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -125,10 +130,10 @@ class Model(SeesMedia):
             positions = _checked_columns(positions, batch, length)
         return check_overflow("logits", steps.logits(self.config, params, inputs, positions), self.dtype)
 
-    def init_cache(self, batch: int = 1, capacity: int = 2048) -> Cache:
-        """An empty cache with room for `capacity` tokens in each of `batch` rows."""
+    def init_cache(self, batch: int = 1, capacity: int = 2048, *, dtype: DTypeLike | None = None) -> Cache:
+        """An empty cache with room for `capacity` tokens in each of `batch` rows, and keys and values in `dtype`."""
         sizes = positive_integer("batch", batch), positive_integer("capacity", capacity)
-        return empty_cache(self.config.decoder, *sizes, self.dtype)
+        return empty_cache(self.config.decoder, *sizes, self.dtype, None if dtype is None else resolve_dtype(dtype))
 
     def prefill(
         self, params: Params, cache: Cache, inputs: Any, *, donate: bool = False, chunk_size: int | None = None
@@ -141,13 +146,13 @@ class Model(SeesMedia):
         check_cache(self.config.decoder, cache, inputs.valid)
         chunk = None if chunk_size is None else positive_integer("chunk_size", chunk_size)
         logits, cache = steps.prefill(self.config, params, cache, inputs, chunk=chunk, donate=donate)
-        return check_overflow("logits", logits, self.dtype), cache
+        return check_overflow("logits", logits, self.dtype, cache), cache
 
     def decode_step(
         self, params: Params, cache: Cache, token_ids: Any, *, donate: bool = False
     ) -> tuple[jax.Array, Cache]:
         """Append one token [batch] to each row. Returns logits [batch, vocab] and the cache."""
-        _require_decoder(params)
+        require_decoder(params)
         token_ids = as_token_ids(token_ids)
         if token_ids.ndim != 1:
             raise InputError(f"decode_step takes one token id for each row, [batch], not {list(token_ids.shape)}")
@@ -155,7 +160,7 @@ class Model(SeesMedia):
         check_cache(self.config.decoder, cache, np.ones((len(token_ids), 1), bool))
         step = steps.donating_decode_step if donate else steps.jitted_decode_step
         logits, cache = step(self.config, params, cache, token_ids)
-        return check_overflow("logits", logits, self.dtype), cache
+        return check_overflow("logits", logits, self.dtype, cache), cache
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False, progress: bool | None = None) -> None:
         """Write a checkpoint with the names it was loaded from, or else its family's published ones."""
@@ -171,7 +176,12 @@ class Model(SeesMedia):
 
     @property
     def _engine(self) -> Engine:
-        _require_decoder(self.params)
+        require_decoder(self.params)
+        if self.lm_head_token_ids is not None:
+            raise InputError(
+                f"generating needs the whole head, and this model's has {len(self.lm_head_token_ids)} chosen rows; "
+                "sample from decode_step or lm_head, and map each choice through model.lm_head_token_ids"
+            )
         return Engine(self.config, self.params, self.tokenizer)
 
     def _run(self, prompt: Any, images: Any, videos: Any, options: Mapping[str, Any], *, streaming: bool) -> Run:
@@ -180,7 +190,7 @@ class Model(SeesMedia):
         return Run(engine, [row], settings, streaming=streaming)
 
     def _checked_inputs(self, params: Params, inputs: Any) -> Inputs:
-        _require_decoder(params)
+        require_decoder(params)
         if isinstance(inputs, str):
             raise InputError("this takes token ids or the result of model.prepare(prompt), not a string")
         if not isinstance(inputs, Inputs):
@@ -189,13 +199,6 @@ class Model(SeesMedia):
             raise InputError(f"these inputs have pictures, but this {self.config.family} model has no vision tower")
         check_token_ids(inputs.token_ids, self.config.decoder.vocab_size, inputs.valid)
         return inputs
-
-
-def _require_decoder(params: Params) -> None:
-    if not isinstance(params, Mapping):
-        raise InputError(f"the first argument must be model.params, not a {type(params).__name__}")
-    if "decoder" not in params:
-        raise InputError('this model was loaded with only="vision", so it has no decoder')
 
 
 def _checked_columns(positions: Any, batch: int, length: int) -> Any:

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from flax import nnx
@@ -81,6 +81,16 @@ class NameTable:
         for name, target in modules.items():
             module, _, segment = target.partition(":")
             self.add_module(f"{stored_root}{name}", f"{our_root}{module}", segment=segment or None)
+
+    def skip(self, pattern: str) -> None:
+        """Skip the stored tensors that match this too."""
+        self.skipped = re.compile(f"{self.skipped.pattern}|{pattern}")
+
+    def rename(self, root: str, new_name: Callable[[str], str]) -> None:
+        """Change the stored names of the weights in `params[root]`."""
+        for path, entries in self.entries.items():
+            if path[0] == root:
+                entries[:] = [replace(entry, name=new_name(entry.name)) for entry in entries]
 
     def keep(self, root: str) -> None:
         """Forget every weight outside `params[root]`."""

@@ -20,6 +20,7 @@ class Origin:
     """What saving needs besides the weights: the small files, the tensor names, and the tensors as they were read.
 
     `twins` maps a tensor's name to that of a stored copy of it, as a tied head is of the embedding.
+    `head_reduced` means that the model holds a choice of the stored head's rows.
     """
 
     files: Mapping[str, bytes]
@@ -27,8 +28,14 @@ class Origin:
     tensors: Mapping[str, StoredTensor] = dataclasses.field(default_factory=dict)
     stem: str = "model"
     twins: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    head_reduced: bool = False
 
     def check(self, params: Params) -> None:
+        if self.head_reduced:
+            raise CheckpointError(
+                "this model was loaded with lm_head_token_ids, and its checkpoint cannot describe such a head; "
+                "load it without them to save it"
+            )
         given = {path: tuple(leaf.shape) for path, leaf in leaves_of(params)}
         expected = {path: shape_of(weight) for path, weight in self.table.weights.items()}
         for path in {**expected, **given}:

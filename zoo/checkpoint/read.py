@@ -1,6 +1,6 @@
 """Streaming a checkpoint onto the device. The host holds one weight at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from zoo.checkpoint.names import Entry, NameTable
 from zoo.checkpoint.tensors import StoredTensor
 from zoo.errors import CheckpointError, NumericsError
-from zoo.layers.weights import Params, dtype_of, nest, shape_of
+from zoo.layers.weights import Params, Path, dtype_of, nest, shape_of
 
 
 def progress_bar(description: str, total_bytes: int, shown: bool | None) -> tqdm:
@@ -21,9 +21,14 @@ def progress_bar(description: str, total_bytes: int, shown: bool | None) -> tqdm
 
 
 def read_params(
-    table: NameTable, tensors: Mapping[str, StoredTensor], dtype: DTypeLike, *, progress: bool | None = None
+    table: NameTable,
+    tensors: Mapping[str, StoredTensor],
+    dtype: DTypeLike,
+    *,
+    rows: Mapping[Path, Sequence[int]] | None = None,
+    progress: bool | None = None,
 ) -> Params:
-    """`params` in `dtype`, from tensors that have passed `table.check`."""
+    """`params` in `dtype`, from tensors that have passed `table.check`. A weight in `rows` keeps only those."""
     needed = [tensors[name] for name in table.by_name()]
     for tensor in needed:
         if not jnp.issubdtype(tensor.dtype, jnp.floating) or tensor.dtype.itemsize < 2:
@@ -33,6 +38,8 @@ def read_params(
         for path, weight in table.weights.items():
             entries = table.entries[path]
             host = _assemble(entries, tensors, shape_of(weight), dtype_of(weight, dtype))
+            if rows and path in rows:
+                host = host[np.asarray(rows[path])]
             # Waiting lets the host copy go before the next one is made.
             loaded[path] = jax.device_put(host).block_until_ready()
             del host

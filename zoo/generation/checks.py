@@ -1,5 +1,6 @@
 """What the public steps check when their arguments are concrete. Under a caller's trace, nothing can be raised."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,7 +12,29 @@ from zoo.configs.decoder import DecoderConfig
 from zoo.errors import CapacityError, InputError, NumericsError
 from zoo.inputs.batch import is_traced
 from zoo.inputs.processor import check_context
+from zoo.layers.weights import Params
 from zoo.models.cache import Cache
+
+
+def require_decoder(params: Params) -> None:
+    if not isinstance(params, Mapping):
+        raise InputError(f"the first argument must be model.params, not a {type(params).__name__}")
+    if "decoder" not in params:
+        raise InputError('this model was loaded with only="vision", so it has no decoder')
+
+
+def as_vectors(what: str, values: Any, axes: tuple[str, ...] | None, width: int, dtype: DTypeLike) -> Any:
+    """An array [*axes, width] in `dtype`, left on the host if it is there. `axes=None` allows any leading axes."""
+    try:
+        array = jnp.asarray(values) if isinstance(values, jax.Array) or is_traced(values) else np.asarray(values)
+    except (ValueError, TypeError):
+        raise InputError(f"the {what} must form a rectangular array") from None
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise InputError(f"the {what} must be floating-point, not {array.dtype}; token_embedding looks up token ids")
+    if array.shape[-1:] != (width,) or not array.size or (axes is not None and array.ndim != len(axes) + 1):
+        wanted = ", ".join([*(["..."] if axes is None else axes), str(width)])
+        raise InputError(f"the {what} must be [{wanted}] and not empty, but the shape is {list(array.shape)}")
+    return array if array.dtype == dtype else array.astype(dtype)
 
 
 def check_cache(config: DecoderConfig, cache: Cache, valid: Any) -> None:
@@ -48,8 +71,11 @@ def non_finite(what: str, dtype: DTypeLike) -> NumericsError:
     return NumericsError(f"the {what} are not finite in {jnp.dtype(dtype).name}; the weights may hold NaN or infinity")
 
 
-def check_overflow(what: str, values: jax.Array, dtype: DTypeLike) -> jax.Array:
+def check_overflow(what: str, values: jax.Array, dtype: DTypeLike, cache: Cache | None = None) -> jax.Array:
     """Looking means waiting for the device, so only float16, which does overflow in practice, is looked at."""
-    if jnp.dtype(dtype) == jnp.float16 and not is_traced(values) and not jnp.isfinite(values).all():
+    in_model, in_cache = jnp.dtype(dtype) == jnp.float16, cache is not None and cache.dtype == jnp.float16
+    if not (in_model or in_cache) or is_traced(values) or jnp.isfinite(values).all():
+        return values
+    if in_model:
         raise non_finite(what, dtype)
-    return values
+    raise NumericsError(f'the {what} are not finite with a float16 cache; keep it in "bfloat16" or "float32"')

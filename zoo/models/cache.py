@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from zoo.configs.decoder import DecoderConfig
+from zoo.configs.decoder import AttentionConfig, DecoderConfig, LatentAttentionConfig, MixerConfig
 from zoo.errors import CapacityError, InputError
 from zoo.layers.block import MIXERS, LayerState
 from zoo.layers.delta_net import RecurrentState
@@ -33,6 +33,11 @@ class Cache:
     @property
     def batch(self) -> int:
         return len(self.lengths)
+
+    @property
+    def dtype(self) -> jnp.dtype | None:
+        """The type of the stored keys and values, or None if every layer is recurrent."""
+        return next((layer[0].dtype for layer in self.layers if not isinstance(layer, RecurrentState)), None)
 
     @property
     def next_positions(self) -> jax.Array:
@@ -85,7 +90,15 @@ def _extend(layer: LayerState, capacity: int) -> LayerState:
     return jax.tree.map(pad, layer)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def empty_cache(config: DecoderConfig, batch: int, capacity: int, dtype: DTypeLike) -> Cache:
-    layers = tuple(MIXERS[type(b.mixer)].empty_state(b.mixer, batch, capacity, dtype) for b in config.blocks)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+def empty_cache(
+    config: DecoderConfig, batch: int, capacity: int, dtype: DTypeLike, key_value_dtype: DTypeLike | None = None
+) -> Cache:
+    """For a model of type `dtype`. `key_value_dtype` applies only to the states that grow with the sequence."""
+
+    def empty_state(mixer: MixerConfig) -> LayerState:
+        overridden = key_value_dtype is not None and isinstance(mixer, AttentionConfig | LatentAttentionConfig)
+        return MIXERS[type(mixer)].empty_state(mixer, batch, capacity, key_value_dtype if overridden else dtype)
+
+    layers = tuple(empty_state(block.mixer) for block in config.blocks)
     return Cache(layers, jnp.zeros(batch, jnp.int32), jnp.zeros(batch, jnp.int32), jnp.zeros(batch, bool), capacity)

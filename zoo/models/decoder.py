@@ -5,7 +5,6 @@ programs however deep the model is; under a caller's `jit` it becomes part of on
 """
 
 import dataclasses
-import functools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from zoo.layers.router import Routing
 from zoo.layers.span import Span, real_first
 from zoo.layers.weights import Params, bind
 from zoo.models.cache import Cache
+from zoo.models.programs import SHARED_PROGRAMS, Programs
 
 TAPS = ("hidden", "routing")
 
@@ -35,7 +35,7 @@ class Decoder(nnx.Module):
         self.embedding = Embedding(config.vocab_size, config.width)
         self.blocks = nnx.List([Block(block, config.width, config.norm) for block in config.blocks])
         self.norm = RmsNorm(config.width, config.norm)
-        self.head = None if config.tied_head else Linear(config.width, config.vocab_size, ("vocab", "embed"))
+        self.head = None if config.tied_head else Linear(config.width, config.head_rows, ("vocab", "embed"))
 
 
 class Forward(NamedTuple):
@@ -52,7 +52,7 @@ def embed(params: Params, token_ids: jax.Array) -> jax.Array:
 
 
 def head(params: Params, hidden: jax.Array) -> jax.Array:
-    """[..., width] -> float32 logits [..., vocab]"""
+    """[..., width] -> float32 logits [..., head rows]"""
     return _project(hidden, params["head" if "head" in params else "embedding"]["weight"], jnp.float32)
 
 
@@ -67,19 +67,21 @@ def forward(
     additions: Sequence[jax.Array] = (),
     taps: Collection[str] = (),
     donate: bool = False,
+    programs: Programs = SHARED_PROGRAMS,
 ) -> Forward:
     """Run embeddings [batch, length, width] at positions [3, batch, length], after whatever the cache holds.
 
     `valid` [batch, length] marks real tokens; padding may lie anywhere and touches no state. `additions[i]` is
     added to the output of layer i. Tokens past the cache's capacity are dropped, and set `cache.overflowed`.
+    `programs` keeps whatever this compiles.
     """
     if unknown := set(taps) - set(TAPS):
         raise InputError(f"unknown taps {sorted(unknown)}; there are {', '.join(TAPS)}")
     bookkeeping = None if cache is None else dataclasses.replace(cache, layers=())
-    (x, additions), span, places, bookkeeping = _begin(
+    (x, additions), span, places, bookkeeping = programs.jit(_begin, static=(0,))(
         config.rope, (embeddings, tuple(additions)), positions, valid, bookkeeping
     )
-    run_block = _run_block_in_place if donate else _run_block
+    run_block = programs.jit(_apply_block, static=(0, 1), donated=("state",) if donate else ())
     states = []
     recorded: dict[str, dict[int, Any]] = {tap: {} for tap in taps}
     for index, block in enumerate(config.blocks):
@@ -91,7 +93,7 @@ def forward(
         for tap, value in zip(TAPS, (x, routing), strict=True):
             if tap in taps and value is not None:
                 recorded[tap][index] = value
-    hidden, recorded = _finish(config.norm, params["norm"], x, recorded, places)
+    hidden, recorded = programs.jit(_finish, static=(0,))(config.norm, params["norm"], x, recorded, places)
     return Forward(hidden, bookkeeping and dataclasses.replace(bookkeeping, layers=tuple(states)), recorded)
 
 
@@ -110,7 +112,6 @@ def _reorder(tree: Any, order: jax.Array) -> Any:
     return jax.tree.map(lambda leaf: leaf[jnp.arange(len(order))[:, None], order], tree)
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _begin(
     rope: RopeConfig, per_token: Any, positions: jax.Array, valid: jax.Array, cache: Cache | None
 ) -> tuple[Any, Span, jax.Array, Cache | None]:
@@ -134,10 +135,5 @@ def _apply_block(
     return bind(Block, config, x.shape[-1], norm, params=params)(x, span, state)
 
 
-_run_block = jax.jit(_apply_block, static_argnums=(0, 1))
-_run_block_in_place = jax.jit(_apply_block, static_argnums=(0, 1), donate_argnames="state")
-
-
-@functools.partial(jax.jit, static_argnums=0)
 def _finish(norm: NormConfig, params: Params, x: jax.Array, recorded: Any, places: jax.Array) -> tuple[jax.Array, Any]:
     return _reorder((bind(RmsNorm, x.shape[-1], norm, params=params)(x), recorded), places)

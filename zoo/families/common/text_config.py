@@ -105,7 +105,26 @@ def read_sparse_layers(text: Fields, moe: MoeConfig) -> list[FeedForwardConfig]:
     """Each layer's feed-forward, where `decoder_sparse_step` and `mlp_only_layers` keep some dense."""
     step, dense = text.integer("decoder_sparse_step", 1), text.integers("mlp_only_layers", ())
     text.ignore("intermediate_size")
-    return [read_mlp(text) if i in dense or (i + 1) % step else moe for i in range(layer_count(text))]
+    layers = range(layer_count(text))
+    return read_expert_counts(text, [read_mlp(text) if i in dense or (i + 1) % step else moe for i in layers])
+
+
+def read_expert_counts(text: Fields, feed_forwards: Sequence[FeedForwardConfig]) -> list[FeedForwardConfig]:
+    """These feed-forwards, pruned to `num_experts_per_layer`. The entry of a dense layer means nothing."""
+    key, pruned = "num_experts_per_layer", list(feed_forwards)
+    if key not in text:
+        return pruned
+    counts = text.integers(key)
+    if len(counts) != len(pruned):
+        raise text.error(key, f"lists {len(counts)} layers, but num_hidden_layers is {len(pruned)}")
+    for index, (moe, count) in enumerate(zip(feed_forwards, counts, strict=True)):
+        if not isinstance(moe, MoeConfig):
+            continue
+        if not moe.top_k <= count <= moe.experts:
+            bounds = f"num_experts_per_tok, {moe.top_k}, to num_experts, {moe.experts}"
+            raise text.error(key, f"gives layer {index} {count} experts, but must be from {bounds}")
+        pruned[index] = dataclasses.replace(moe, experts=count)
+    return pruned
 
 
 def read_decoder(
@@ -138,7 +157,7 @@ def read_decoder(
 
 
 def write_decoder(config: DecoderConfig) -> dict[str, Any]:
-    """The keys that the readers above take. They describe one size of each kind of layer: the last."""
+    """The keys that the readers above take. Expert counts apart, they describe the last layer of each kind."""
     values: dict[str, Any] = {
         "vocab_size": config.vocab_size,
         "hidden_size": config.width,
@@ -165,4 +184,7 @@ def write_decoder(config: DecoderConfig) -> dict[str, Any]:
             values["mlp_only_layers"] = [
                 i for i, b in enumerate(config.blocks) if isinstance(b.feed_forward, MlpConfig)
             ]
+    counts = [b.feed_forward.experts if isinstance(b.feed_forward, MoeConfig) else 0 for b in config.blocks]
+    if len(set(counts) - {0}) > 1:
+        values |= {"num_experts": max(counts), "num_experts_per_layer": counts}
     return values

@@ -1,0 +1,66 @@
+"""Name tables for checkpoints that keep the decoder or the head under names of their own."""
+
+import re
+from dataclasses import dataclass
+
+from zoo.checkpoint.names import NameTable
+from zoo.checkpoint.shards import Listing
+from zoo.configs.model import ModelConfig
+from zoo.errors import InputError
+from zoo.families.registry import family_of
+
+_HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Prefixes:
+    """What precedes `layers.0...` and the head's `weight`. None leaves it to the family to find."""
+
+    weight_prefix: str | None = None
+    lm_head_prefix: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, prefix in vars(self).items():
+            if not isinstance(prefix, str | None):
+                raise InputError(f"{name} must be a string, not {prefix!r}")
+
+    @property
+    def head_name(self) -> str:
+        return _HEAD if self.lm_head_prefix is None else f"{_dotted(self.lm_head_prefix)}weight"
+
+    def name_table(self, config: ModelConfig, listing: Listing) -> NameTable:
+        """The family's table for these tensors, made as if they had their published names and then renamed."""
+        family = family_of(config)
+        if self == Prefixes():
+            return family.name_table(config, listing)
+        published = self._published_names(family.name_table(config, {}), listing)
+        table = family.name_table(config, {**listing, **{new: listing[old] for old, new in published.items()}})
+        for stored, name in published.items():
+            if table.skipped.match(name):
+                table.skip(f"{re.escape(stored)}$")
+        root = _root(table)
+        table.rename("decoder", lambda name: self._stored_name(name, root))
+        return table
+
+    def _published_names(self, table: NameTable, listing: Listing) -> dict[str, str]:
+        """Stored name -> published name, for the tensors under these prefixes."""
+        names = {}
+        if self.weight_prefix is not None:
+            root, prefix = _root(table), _dotted(self.weight_prefix)
+            embedding = table.entries["decoder", "embedding", "weight"][0].name.removeprefix(root)
+            children = tuple(prefix + child for child in (embedding, "layers.", "norm.", "mtp."))
+            names = {name: root + name.removeprefix(prefix) for name in listing if name.startswith(children)}
+        return names | ({self.head_name: _HEAD} if self.head_name in listing else {})
+
+    def _stored_name(self, name: str, root: str) -> str:
+        if name.endswith(_HEAD):
+            return name if self.lm_head_prefix is None else self.head_name
+        return name if self.weight_prefix is None else _dotted(self.weight_prefix) + name.removeprefix(root)
+
+
+def _root(table: NameTable) -> str:
+    return table.entries["decoder", "norm", "weight"][0].name.removesuffix("norm.weight")
+
+
+def _dotted(prefix: str) -> str:
+    return prefix and f"{prefix.removesuffix('.')}."

@@ -1,0 +1,87 @@
+"""Compiled programs that have an owner, so that they can be counted and freed."""
+
+import collections
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+
+from zoo.errors import InputError
+
+
+class Programs:
+    """Jitted functions whose executables live as long as this object."""
+
+    def __init__(self) -> None:
+        self._jitted: dict[Hashable, Callable[..., Any]] = {}
+
+    def jit(
+        self, function: Callable[..., Any], *, static: tuple[int, ...] = (), donated: tuple[str, ...] = ()
+    ) -> Callable[..., Any]:
+        key = function, static, donated
+        if key not in self._jitted:
+            # JAX keeps executables for as long as their function lives, so it gets a wrapper that only we hold.
+            own = functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+            self._jitted.setdefault(key, jax.jit(own, static_argnums=static, donate_argnames=donated))
+        return self._jitted[key]
+
+
+SHARED_PROGRAMS = Programs()
+
+
+class Shape(NamedTuple):
+    """What one set of programs serves. `variant` is whatever else would make them compile again."""
+
+    batch: int
+    length: int
+    variant: Hashable
+
+
+class ProgramCache:
+    """The programs for the `limit` shapes that were used last. Its length is the number of shapes held."""
+
+    def __init__(self, limit: int = 32) -> None:
+        self._held: collections.OrderedDict[Shape, Programs] = collections.OrderedDict()
+        self._lock = threading.Lock()
+        self.limit = limit
+
+    @property
+    def limit(self) -> int:
+        return self._limit
+
+    @limit.setter
+    def limit(self, shapes: int) -> None:
+        if not hasattr(shapes, "__index__") or isinstance(shapes, bool) or shapes < 1:
+            raise InputError(f"the limit must be a whole number of at least 1, not {shapes!r}")
+        with self._lock:
+            self._limit = int(shapes)
+            self._evict()
+
+    def release(self, *, keep_steps: bool = False) -> None:
+        """Free every program, or all but those for single steps. They compile again when they are needed."""
+        with self._lock:
+            for shape in [shape for shape in self._held if not (keep_steps and shape.length == 1)]:
+                del self._held[shape]
+
+    def __getitem__(self, shape: Shape) -> Programs:
+        with self._lock:
+            programs = self._held.setdefault(shape, Programs())
+            self._held.move_to_end(shape)
+            self._evict()
+        return programs
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        """A copy starts empty: neither a lock nor an executable can be copied."""
+        return type(self), (self.limit,)
+
+    def __repr__(self) -> str:
+        return f"ProgramCache({len(self)} of at most {self.limit} shapes)"
+
+    def _evict(self) -> None:
+        while len(self._held) > self._limit:
+            self._held.popitem(last=False)
