@@ -11,7 +11,7 @@ import pytest
 
 import zoo
 from tests.support.compare import assert_close, compilations, relative_error
-from tests.support.tiny import DENSE, VOCAB, token_ids
+from tests.support.tiny import VOCAB, token_ids
 from zoo.generation import embedded
 from zoo.models.programs import ProgramCache
 
@@ -158,7 +158,7 @@ def test_bfloat16_rounding(hybrid):
     session = hybrid.create_decode_session(capacity=CAPACITY, round_bf16_activations=True)
     assert np.array_equal(session.prefill_embeddings(x), hidden[0])
     with pytest.raises(zoo.InputError, match="float32"):
-        zoo.random(DENSE, dtype="bfloat16").create_decode_session(round_bf16_activations=True)
+        dataclasses.replace(hybrid, dtype=jnp.dtype("bfloat16")).create_decode_session(round_bf16_activations=True)
 
 
 def test_programs_are_bounded_and_can_be_released(dense):

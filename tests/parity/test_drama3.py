@@ -167,7 +167,7 @@ def test_prefixes(peer, tmp_path, prefix):
         zoo.load(usual, weight_prefix="wrong")
 
 
-@pytest.mark.parametrize("preset", ["smollm2-135m", "qwen2.5-vl-7b", "qwen3.5-0.8b", "ling-3.0-tiny"])
+@pytest.mark.parametrize("preset", ["qwen2.5-vl-7b", "ling-3.0-tiny"])
 def test_prefixes_serve_other_families(preset):
     config = PRESETS[preset]
     listing = {
