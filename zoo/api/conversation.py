@@ -7,9 +7,10 @@ from typing import Any
 
 from zoo.api.options import split_options
 from zoo.errors import InputError
+from zoo.generation.engine import Engine
 from zoo.generation.prefix import KeptCache, has_recurrent_state, take_snapshot, usable_length
 from zoo.generation.reply import Reply
-from zoo.generation.run import Engine, Run
+from zoo.generation.run import Run
 from zoo.generation.settings import Settings
 from zoo.generation.stream import Stream
 from zoo.generation.transcript import Piece

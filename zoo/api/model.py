@@ -22,8 +22,9 @@ from zoo.errors import InputError
 from zoo.families.registry import published_origin
 from zoo.generation import steps
 from zoo.generation.checks import check_cache, check_overflow, require_decoder
+from zoo.generation.engine import Engine
 from zoo.generation.reply import Reply
-from zoo.generation.run import Engine, Run, row_keys
+from zoo.generation.run import Run, row_keys
 from zoo.generation.settings import Settings
 from zoo.generation.stream import Stream
 from zoo.inputs.batch import Inputs, as_token_ids, check_token_ids, is_traced

@@ -11,48 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zoo.configs.model import ModelConfig
 from zoo.errors import CapacityError, InputError
-from zoo.generation import loop, steps
+from zoo.generation import loop
 from zoo.generation.checks import non_finite
+from zoo.generation.engine import Engine
 from zoo.generation.hook import trace_hook
 from zoo.generation.reply import Reply
 from zoo.generation.settings import History, Settings
 from zoo.generation.transcript import Piece, Transcript
-from zoo.inputs.batch import Inputs, check_token_ids
-from zoo.inputs.buckets import capacity_bucket, power_of_two
+from zoo.inputs.batch import check_token_ids
 from zoo.inputs.prompt import Prompt
-from zoo.inputs.tokenizer import Tokenizer
-from zoo.layers.weights import Params
-from zoo.models.cache import Cache, empty_cache
+from zoo.models.cache import Cache
 
-# Attention reads the whole cache, so room for a very long reply is added only once it is needed.
-_RESERVED_TOKENS = 2048
 # How long the device runs before the host looks: briefly while someone reads along, and else until Ctrl-C should act.
 _WATCHED_SECONDS, _UNWATCHED_SECONDS = 0.05, 1.0
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Engine:
-    """What generating needs from a model."""
-
-    config: ModelConfig
-    params: Params
-    tokenizer: Tokenizer | None
-
-    @property
-    def dtype(self) -> jnp.dtype:
-        return self.params["decoder"]["embedding"]["weight"].dtype
-
-    def cache_for(self, prompts: Sequence[Prompt], settings: Settings, reused: Cache | None = None) -> Cache:
-        capacity = capacity_bucket(max(map(len, prompts)) + min(settings.max_new_tokens, _RESERVED_TOKENS))
-        if reused is not None:
-            return reused.grown(max(capacity, reused.capacity))
-        return empty_cache(self.config.decoder, power_of_two(len(prompts)), capacity, self.dtype)
-
-    def prefill(self, cache: Cache, prompts: Sequence[Prompt]) -> tuple[jax.Array, Cache]:
-        inputs = Inputs.from_prompts([*prompts, *[None] * (cache.batch - len(prompts))])
-        return steps.prefill(self.config, self.params, cache, inputs, donate=True)
 
 
 def row_keys(prompts: Sequence[Prompt], seed: int | None) -> np.ndarray:
@@ -146,7 +118,7 @@ class Run:
             active = np.zeros(cache.batch, bool)
             active[: len(self._rows)] = [row.finish_reason is None for row in self._rows]
             rows = rows._replace(active=jax.device_put(active))
-            cache, rows, choices = loop.burst(engine.config, variant, engine.params, controls, cache, rows, length)
+            cache, rows, choices = engine.burst(variant, controls, cache, rows, length)
             choices = jax.device_get(choices)
             seconds = time.perf_counter() - began
             steps_taken, step_seconds = steps_taken + length, seconds / length

@@ -1,0 +1,52 @@
+"""What generating needs from a model."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from zoo.configs.model import ModelConfig
+from zoo.generation import loop, steps
+from zoo.generation.settings import Settings
+from zoo.inputs.batch import Inputs
+from zoo.inputs.buckets import capacity_bucket, power_of_two
+from zoo.inputs.prompt import Prompt
+from zoo.inputs.tokenizer import Tokenizer
+from zoo.layers.weights import Params
+from zoo.models.cache import Cache, empty_cache
+
+# Attention reads the whole cache, so room for a very long reply is added only once it is needed.
+_RESERVED_TOKENS = 2048
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Engine:
+    """A cache that is passed to a method is consumed."""
+
+    config: ModelConfig
+    params: Params
+    tokenizer: Tokenizer | None
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.params["decoder"]["embedding"]["weight"].dtype
+
+    def empty_cache(self, batch: int, capacity: int) -> Cache:
+        return empty_cache(self.config.decoder, batch, capacity, self.dtype)
+
+    def cache_for(self, prompts: Sequence[Prompt], settings: Settings, reused: Cache | None = None) -> Cache:
+        capacity = capacity_bucket(max(map(len, prompts)) + min(settings.max_new_tokens, _RESERVED_TOKENS))
+        if reused is not None:
+            return reused.grown(max(capacity, reused.capacity))
+        return self.empty_cache(power_of_two(len(prompts)), capacity)
+
+    def prefill(self, cache: Cache, prompts: Sequence[Prompt]) -> tuple[jax.Array, Cache]:
+        inputs = Inputs.from_prompts([*prompts, *[None] * (cache.batch - len(prompts))])
+        return steps.prefill(self.config, self.params, cache, inputs, donate=True)
+
+    def burst(
+        self, variant: loop.Variant, controls: loop.Controls, cache: Cache, rows: loop.Rows, steps: int
+    ) -> tuple[Cache, loop.Rows, loop.Choice]:
+        """As `loop.burst`."""
+        return loop.burst(self.config, variant, self.params, controls, cache, rows, steps)
