@@ -42,6 +42,11 @@ def attend(
     return run(queries, keys.astype(queries.dtype), values.astype(queries.dtype), key_counts, query_starts)
 
 
+def scores_held(query_heads: int, keys: int) -> int:
+    """At most how many scores `attend` holds at once, for this many heads of all queries together."""
+    return min(query_heads * keys, _CPU_SCORES if on_cpu() else _ACCELERATOR_SCORES)
+
+
 def plain_attend(
     queries: jax.Array,
     keys: jax.Array,

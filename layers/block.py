@@ -64,3 +64,7 @@ class Block(nnx.Module):
     def feed(self, x: jax.Array, routing: Routing | None) -> jax.Array:
         normed = self.feed_forward_norm(x)
         return rounded(x + (self.feed_forward(normed) if routing is None else self.feed_forward(normed, routing)))
+
+    def complete(self, x: jax.Array, routed: jax.Array) -> jax.Array:
+        """As `feed`, given the sum of routed experts that ran elsewhere."""
+        return rounded(x + self.feed_forward.complete(self.feed_forward_norm(x), routed))

@@ -1,9 +1,11 @@
 """A bank of SwiGLU experts. No token is dropped, and the work follows the experts chosen, not those that exist.
 
 `lax.ragged_dot` is not used: on CPU and GPU it multiplies every row by every expert.
+A bank may be a part of a layer's experts: a choice whose id lies past its end adds nothing.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -16,9 +18,11 @@ from zoo.layers.kernels import expert_tiles
 from zoo.layers.kernels.dispatch import on_cpu, with_gradient_of
 from zoo.layers.linear import project
 from zoo.layers.mlp import swiglu
+from zoo.layers.quantized import Matrix, Quantized, row_products, take_rows
 from zoo.layers.router import Routing
 from zoo.layers.weights import weight
 
+NO_EXPERT = 2**30
 _LARGEST_TILE = 128
 # An accelerator runs tiles side by side, on copies of their experts' weights. This bounds the copies.
 _GATHERED_BYTES = 2**29
@@ -30,33 +34,42 @@ class Experts(nnx.Module):
         self.gate_up = weight(
             (config.experts, 2 * config.width, width),
             ("expert", "mlp", "embed"),
+            quantizable=True,
             segments={"gate": config.width, "up": config.width},
         )
-        self.down = weight((config.experts, width, config.width), ("expert", "embed", "mlp"))
+        self.down = weight((config.experts, width, config.width), ("expert", "embed", "mlp"), quantizable=True)
 
     def __call__(self, x: jax.Array, routing: Routing) -> jax.Array:
         """[..., width] -> the weighted sum of each token's experts, in float32."""
-        ids, weights = (part.reshape(-1, part.shape[-1]) for part in routing)
-        gate_up, down = self.gate_up[...], self.down[...]
-        rarely_shared = 2 * ids.size <= len(down) and not on_cpu()
-        apply = apply_per_token if rarely_shared else apply_by_tiles
-        return apply(x.reshape(-1, x.shape[-1]), ids, weights, gate_up, down, self.limit).reshape(x.shape)
+        return apply_experts(x, routing, self.gate_up[...], self.down[...], self.limit)
+
+
+def apply_experts(
+    x: jax.Array, routing: Routing, gate_up: Matrix, down: Matrix, limit: float | None = None
+) -> jax.Array:
+    """As `Experts`, in whichever way reads the fewest bytes."""
+    ids, weights = (part.reshape(-1, part.shape[-1]) for part in routing)
+    # Tiles widen quantised weights first, so they pay off later.
+    most_choices = down.shape[0] * (2 if isinstance(down, Quantized) else 0.5)
+    apply = apply_per_token if ids.size <= max(most_choices, ids.shape[1]) and not on_cpu() else apply_by_tiles
+    return apply(x.reshape(-1, x.shape[-1]), ids, weights, gate_up, down, limit).reshape(x.shape)
 
 
 def apply_per_token(
-    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: jax.Array, down: jax.Array, limit: float | None = None
+    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: Matrix, down: Matrix, limit: float | None = None
 ) -> jax.Array:
     """x [tokens, width], ids and weights [tokens, k] -> [tokens, width].
 
     Written as multiply and sum, because XLA then reads the chosen weights in place, where a matmul would copy them.
     """
+    gate, up = jnp.split(row_products(take_rows(gate_up, ids, mode="clip"), x[:, None, None]), 2, axis=-1)
+    outputs = row_products(take_rows(down, ids, mode="clip"), swiglu(gate, up, limit)[:, :, None])
+    return _weighted_sum(outputs, weights, ids < down.shape[0])
 
-    def chosen(bank: jax.Array) -> jax.Array:
-        return bank.at[ids].get(mode="promise_in_bounds").astype(jnp.float32)
 
-    gate, up = jnp.split(jnp.sum(chosen(gate_up) * x[:, None, None], axis=-1), 2, axis=-1)
-    hidden = swiglu(gate, up, limit)
-    return jnp.sum(jnp.sum(chosen(down) * hidden[:, :, None], axis=-1) * weights[..., None], axis=1)
+def _weighted_sum(outputs: jax.Array, weights: jax.Array, in_bank: jax.Array) -> jax.Array:
+    """[tokens, k, width] -> [tokens, width]. Not a weight of 0, which would let a stray NaN through."""
+    return jnp.sum(jnp.where(in_bank[..., None], outputs, 0) * weights[..., None], axis=1)
 
 
 class Tiling(NamedTuple):
@@ -68,26 +81,49 @@ class Tiling(NamedTuple):
     slots: jax.Array  # [tokens, k]: where each choice went
 
 
+def _tile_size(choices: int, experts: int) -> int:
+    fair_share = -(-choices // experts)
+    return min(1 << (fair_share - 1).bit_length(), _LARGEST_TILE)
+
+
+def _most_tiles(choices: int, experts: int, size: int) -> int:
+    return (choices + min(experts, choices) * (size - 1)) // size
+
+
+def work_bytes(config: MoeConfig, width: int, tokens: int, dtype: jnp.dtype) -> int:
+    """An estimate of the memory that `apply_by_tiles` works in."""
+    choices = tokens * config.top_k
+    size = _tile_size(choices, config.experts)
+    tiles = _most_tiles(choices, config.experts, size)
+    expert = 3 * config.width * width
+    copies = 8 * expert if on_cpu() else min(tiles * expert * dtype.itemsize, _GATHERED_BYTES)
+    return tiles * size * (2 * width + config.width) * (4 if on_cpu() else dtype.itemsize) + copies
+
+
 def plan_tiles(ids: jax.Array, experts: int, size: int) -> Tiling:
     """From ids [tokens, k]. There are enough tiles for any skew."""
-    most_tiles = (ids.size + min(experts, ids.size) * (size - 1)) // size
+    most_tiles = _most_tiles(ids.size, experts, size)
     so_far = jnp.cumsum(jnp.any(ids[..., None] == jnp.arange(experts), axis=1), axis=0, dtype=jnp.int32)
     tile_counts = -(-so_far[-1] // size)
     tile_ends = jnp.cumsum(tile_counts)
-    slots = jnp.take_along_axis((tile_ends - tile_counts) * size + so_far - 1, ids, axis=1, mode="promise_in_bounds")
+    slots = jnp.take_along_axis((tile_ends - tile_counts) * size + so_far - 1, ids, axis=1, mode="clip")
+    slots = jnp.where(ids < experts, slots, most_tiles * size)
     # A spare slot keeps token 0; nothing reads its result.
-    tokens = jnp.zeros(most_tiles * size, jnp.int32).at[slots].set(jnp.arange(len(ids), dtype=jnp.int32)[:, None])
+    tokens = (
+        jnp.zeros(most_tiles * size, jnp.int32)
+        .at[slots]
+        .set(jnp.arange(len(ids), dtype=jnp.int32)[:, None], mode="drop")
+    )
     owners = jnp.sum(tile_ends[:-1] <= jnp.arange(most_tiles)[:, None], axis=1, dtype=jnp.int32)
     return Tiling(tokens.reshape(most_tiles, size), owners, tile_ends[-1], slots)
 
 
 def apply_by_tiles(
-    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: jax.Array, down: jax.Array, limit: float | None = None
+    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: Matrix, down: Matrix, limit: float | None = None
 ) -> jax.Array:
     """As `apply_per_token`, reading an expert's weights once for each tile of its tokens."""
-    experts = len(down)
-    fair_share = -(-ids.size // experts)
-    size = min(1 << (fair_share - 1).bit_length(), _LARGEST_TILE)
+    experts = down.shape[0]
+    size = _tile_size(ids.size, experts)
     run = functools.partial(run_tiles, limit=limit)
     if expert_tiles.supports(x, down):
         fast = functools.partial(expert_tiles.run_tiles, limit=limit)
@@ -95,16 +131,16 @@ def apply_by_tiles(
     # Without the barrier, XLA works each row's index out again for every element that it gathers.
     tiling = lax.optimization_barrier(plan_tiles(ids, experts, size))
     outputs = run(x.at[tiling.tokens].get(mode="promise_in_bounds"), tiling.owners, tiling.used, gate_up, down)
-    chosen = outputs.reshape(-1, x.shape[-1]).at[tiling.slots].get(mode="promise_in_bounds")
-    return jnp.sum(chosen * weights[..., None], axis=1)
+    chosen = outputs.reshape(-1, x.shape[-1]).at[tiling.slots].get(mode="clip")
+    return _weighted_sum(chosen, weights, ids < experts)
 
 
 def run_tiles(
     tiles: jax.Array,
     owners: jax.Array,
     used: jax.Array,
-    gate_up: jax.Array,
-    down: jax.Array,
+    gate_up: Matrix,
+    down: Matrix,
     limit: float | None = None,
 ) -> jax.Array:
     """[tiles, tile size, width] -> the same, each tile through its owner. Tiles past `used` hold anything."""
@@ -119,5 +155,5 @@ def run_tiles(
 
     if on_cpu():
         return lax.map(jax.checkpoint(run_if_used), (jnp.arange(len(tiles)), tiles, owners))
-    together = max(1, _GATHERED_BYTES // (3 * down[0].size * down.dtype.itemsize))
+    together = max(1, _GATHERED_BYTES // (3 * math.prod(down.shape[1:]) * down.dtype.itemsize))
     return lax.map(jax.checkpoint(lambda item: run_tile(*item)), (tiles, owners), batch_size=together)

@@ -1,7 +1,6 @@
 """Projections and embeddings, over the one contraction helper."""
 
 import itertools
-import math
 from collections.abc import Mapping
 
 import jax
@@ -11,6 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from zoo.layers.kernels.dispatch import cuda_generation, on_cpu
+from zoo.layers.quantized import Matrix, Quantized, Stacked, dense, row_products, take_rows
 from zoo.layers.rounding import rounded
 from zoo.layers.weights import weight, zeros
 
@@ -35,10 +35,16 @@ def contract(subscripts: str, left: jax.Array, right: jax.Array, out_dtype: DTyp
     return product.astype(out_dtype)
 
 
-def project(x: jax.Array, matrix: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
+def project(x: jax.Array, matrix: Matrix | Stacked, out_dtype: DTypeLike | None = None) -> jax.Array:
     """[..., in] times the transpose of [out, in]."""
+    if isinstance(matrix, Stacked):
+        return jnp.concatenate([project(x, part, out_dtype) for part in matrix.parts], axis=-1)
     rows = x.reshape(-1, x.shape[-1])
     count = len(rows)
+    if isinstance(matrix, Quantized):
+        if count == 1:
+            return row_products(matrix, rows).astype(out_dtype or x.dtype).reshape(*x.shape[:-1], -1)
+        matrix = dense(matrix, x.dtype)
     if count == 1 and x.dtype.itemsize == 2 and on_cpu():
         # For a single row XLA widens the whole matrix first, which is seven times slower than two rows.
         rows = jnp.pad(rows, ((0, 1), (0, 0)))
@@ -61,7 +67,7 @@ class Linear(nnx.Module):
     ) -> None:
         segments = None if isinstance(outputs, int) else outputs
         width = outputs if isinstance(outputs, int) else sum(outputs.values())
-        self.weight = weight((width, inputs), axes, segments=segments)
+        self.weight = weight((width, inputs), axes, quantizable=True, segments=segments)
         self.bias = weight((width,), axes[:1], zeros, segments=segments) if bias else None
 
     def __call__(self, x: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
@@ -78,9 +84,8 @@ class Linear(nnx.Module):
 
 class Embedding(nnx.Module):
     def __init__(self, rows: int, width: int, row_axis: str | None = "vocab") -> None:
-        self.weight = weight((rows, width), (row_axis, "embed"))
+        self.weight = weight((rows, width), (row_axis, "embed"), quantizable=True)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         """[...] -> [..., width]. An id outside the table gives NaN, never another row."""
-        table = self.weight[...]
-        return table.at[ids].get(mode="fill", fill_value=math.nan, wrap_negative_indices=False)
+        return dense(take_rows(self.weight[...], ids, mode="fill", wrap_negative_indices=False))

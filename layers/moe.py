@@ -21,7 +21,10 @@ class MixtureOfExperts(nnx.Module):
 
     def __call__(self, x: jax.Array, routing: Routing | None = None) -> jax.Array:
         """[..., width] -> the same. A given `routing` takes the place of the router's."""
-        total = self.experts(x, self.router(x) if routing is None else routing)
+        return self.complete(x, self.experts(x, self.router(x) if routing is None else routing))
+
+    def complete(self, x: jax.Array, total: jax.Array) -> jax.Array:
+        """The layer's output, given the sum of the routed experts."""
         if self.shared is not None:
             gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x, jnp.float32))
             total += gate * self.shared(x)

@@ -14,6 +14,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from zoo.configs.quantization import Format
+from zoo.layers.quantized import quantize
+
 Params = dict[Any, Any]
 Path = tuple[str | int, ...]
 Initializer = Callable[[jax.Array, tuple[int, ...]], jax.Array]
@@ -35,7 +38,7 @@ def fan_in_uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 class Weight(nnx.Param):
-    """A parameter with `axes` (logical names), `init`, `precise` (float32 in every mode) and `segments`."""
+    """A parameter with `axes` (logical names), `init`, `precise` (always float32), `quantizable` and `segments`."""
 
 
 def weight(
@@ -44,6 +47,7 @@ def weight(
     init: Initializer = fan_in_uniform,
     *,
     precise: bool = False,
+    quantizable: bool = False,
     segments: Mapping[str, int] | None = None,
 ) -> Weight:
     """Describe a weight. `segments` names the runs of output rows in one that fuses several projections."""
@@ -52,6 +56,7 @@ def weight(
         axes=axes,
         init=init,
         precise=precise,
+        quantizable=quantizable,
         segments=tuple((segments or {}).items()),
     )
 
@@ -93,14 +98,17 @@ def _draw(key: jax.Array, index: int, init: Initializer, shape: tuple[int, ...],
     return init(jax.random.fold_in(key, index), shape).astype(dtype)
 
 
-def initialize(module: nnx.Module, *, key: jax.Array, dtype: DTypeLike = jnp.float32) -> Params:
-    """Random `params` for a module, made on the device one weight at a time."""
-    return nest(
-        {
-            path: _draw(key, index, described.init, shape_of(described), dtype_of(described, dtype))
-            for index, (path, described) in enumerate(weights_of(module).items())
-        }
-    )
+def initialize(
+    module: nnx.Module, *, key: jax.Array, dtype: DTypeLike = jnp.float32, formats: Mapping[Path, Format] | None = None
+) -> Params:
+    """Random `params` for a module, made on the device one weight at a time. Those in `formats` are quantised."""
+    made = {}
+    for index, (path, described) in enumerate(weights_of(module).items()):
+        made[path] = _draw(key, index, described.init, shape_of(described), dtype_of(described, dtype))
+        if formats and path in formats:
+            # Waiting lets the full-precision weight go before the next one is drawn.
+            made[path] = jax.block_until_ready(quantize(made[path], formats[path], jnp.dtype(dtype)))
+    return nest(made)
 
 
 @functools.lru_cache(maxsize=256)

@@ -20,11 +20,16 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def hybrid(tmp_path_factory):
+def hybrid_folder(tmp_path_factory):
     """A tiny Qwen3.5-MoE with a tower and a tokenizer, made without torch."""
     from tests.support.tiny import HYBRID, write_checkpoint
 
-    return zoo.load(write_checkpoint(HYBRID, tmp_path_factory.mktemp("hybrid")), dtype="float32")
+    return write_checkpoint(HYBRID, tmp_path_factory.mktemp("hybrid"))
+
+
+@pytest.fixture(scope="session")
+def hybrid(hybrid_folder):
+    return zoo.load(hybrid_folder, dtype="float32")
 
 
 @pytest.fixture(scope="session")

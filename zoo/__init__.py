@@ -3,12 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from zoo.errors import CapacityError, CheckpointError, ConfigError, InputError, NumericsError, ZooError
+from zoo.errors import CapacityError, CheckpointError, ConfigError, InputError, MemoryPlanError, NumericsError, ZooError
 
 if TYPE_CHECKING:
     from zoo.api.conversation import Conversation
     from zoo.api.inspection import inspect
     from zoo.api.loading import load, random
+    from zoo.api.memory import MemoryPlan
     from zoo.api.model import Model
     from zoo.api.vae import Vae
     from zoo.generation.reply import Reply
@@ -27,6 +28,7 @@ _HOMES = {
     "random": "api.loading",
     "inspect": "api.inspection",
     "Model": "api.model",
+    "MemoryPlan": "api.memory",
     "Vae": "api.vae",
     "Conversation": "api.conversation",
     "DecodeSession": "generation.session",
@@ -51,6 +53,8 @@ __all__ = [
     "History",
     "InputError",
     "Inputs",
+    "MemoryPlan",
+    "MemoryPlanError",
     "Model",
     "NumericsError",
     "Reply",

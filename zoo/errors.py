@@ -23,3 +23,7 @@ class CapacityError(InputError):
 
 class NumericsError(ZooError, ArithmeticError):
     """A result is not finite, usually because float16 overflowed."""
+
+
+class MemoryPlanError(ZooError):
+    """A model would not fit the device or the host. Raised before any weight is read."""

@@ -9,6 +9,7 @@ from jax import lax
 
 from zoo.layers.kernels import mosaic
 from zoo.layers.mlp import swiglu
+from zoo.layers.quantized import Matrix, dense
 
 SMALLEST_TILE = 64
 _DEPTH = 64
@@ -16,7 +17,7 @@ _DEPTH = 64
 _BLOCK_ROWS, _STAGES = 128, 3
 
 
-def supports(x: jax.Array, down: jax.Array) -> bool:
+def supports(x: jax.Array, down: Matrix) -> bool:
     _, width, inner = down.shape
     return mosaic.available(x.dtype) and down.dtype == x.dtype and width % 128 == 0 and inner % 128 == 0
 
@@ -25,13 +26,15 @@ def run_tiles(
     tiles: jax.Array,
     owners: jax.Array,
     used: jax.Array,
-    gate_up: jax.Array,
-    down: jax.Array,
+    gate_up: Matrix,
+    down: Matrix,
     limit: float | None = None,
 ) -> jax.Array:
     """As `zoo.layers.experts.run_tiles`. Unused tiles are neither read nor written."""
-    hidden = _grouped_matmul(tiles, owners, used, gate_up, 2, functools.partial(swiglu, limit=limit))
-    return _grouped_matmul(hidden, owners, used, down, 1, lambda product: product)
+    hidden = _grouped_matmul(tiles, owners, used, dense(gate_up), 2, functools.partial(swiglu, limit=limit))
+    # A quantised bank is widened whole. The barrier keeps the second from being widened beside the first.
+    hidden, down = lax.optimization_barrier((hidden, down))
+    return _grouped_matmul(hidden, owners, used, dense(down), 1, lambda product: product)
 
 
 def _grouped_matmul(

@@ -8,7 +8,10 @@ import pytest
 
 import zoo
 from tests.support.published import published_files, published_folder
+from zoo.configs.fields import Fields
 from zoo.configs.presets import PRESETS
+from zoo.configs.quantization import Format, read_fp8_format
+from zoo.families.prefixes import Prefixes
 from zoo.families.registry import family_of, read_config
 from zoo.generation.settings import read_defaults
 
@@ -94,12 +97,16 @@ def test_the_qwen2_decoder_against_the_one_inside_qwen2_5_vl():
     assert dataclasses.replace(config.decoder, rope=seeing.rope) == seeing
 
 
+def fp8_listing():
+    listing = published_files("qwen3-vl-30b-a3b-thinking-fp8")["tensor-listing.txt"].decode()
+    found = re.findall(r"^((?:model|lm_head)\.[\w.]+)\D+?([\d, ]+)[\])]", listing, re.MULTILINE)
+    return {name: tuple(map(int, re.findall(r"\d+", shape))) for name, shape in found}
+
+
 def test_shapes_of_fused_experts_in_both_orders():
     rows = published_files("qwen3.6-35b-a3b")["shard-25-shapes.tsv"].decode().splitlines()
     newer = {name: tuple(map(int, shape.split(","))) for name, _, shape in map(str.split, rows) if "mtp" not in name}
-    listing = published_files("qwen3-vl-30b-a3b-thinking-fp8")["tensor-listing.txt"].decode()
-    found = re.findall(r"^((?:model|lm_head)\.[\w.]+)\D+?([\d, ]+)[\])]", listing, re.MULTILINE)
-    older = {name: tuple(map(int, re.findall(r"\d+", shape))) for name, shape in found if "scale_inv" not in name}
+    older = {name: shape for name, shape in fp8_listing().items() if "scale_inv" not in name}
     assert (len(newer), len(older)) == (19, 882)
     for preset, shapes in (("qwen3.5-35b-a3b", newer), ("qwen3-vl-30b-a3b", older)):
         for known in (shapes, {}):
@@ -107,10 +114,14 @@ def test_shapes_of_fused_experts_in_both_orders():
             assert {name: entries[name].shape for name in shapes} == shapes
 
 
-@pytest.mark.parametrize("name", ["qwen3-30b-a3b-fp8", "qwen3-vl-30b-a3b-thinking-fp8"])
-def test_fp8_is_refused_by_name(name):
-    with pytest.raises(zoo.ConfigError, match="quantization_config"):
-        published_config(name)
+def test_published_fp8():
+    for name in ("qwen3-30b-a3b-fp8", "qwen3-vl-30b-a3b-thinking-fp8"):
+        files = published_files(name)
+        fp8 = read_fp8_format(Fields(json.loads(files["config.json"])))
+        assert fp8 == Format("fp8", 128, 128)
+    listing = fp8_listing()
+    table = Prefixes().name_table(published_config(name), listing, fp8)
+    assert (table.stored_shapes(), len(listing)) == (listing, 882 + 48 * 6)
 
 
 def test_generation_defaults():

@@ -1,5 +1,6 @@
 """Drama3's backbone against transformers' Qwen3.5-MoE, whose tensors are rewritten in Drama3's layout."""
 
+import copy
 import json
 import math
 import re
@@ -11,6 +12,7 @@ from safetensors.numpy import save_file
 
 import zoo
 from tests.support.compare import assert_close, relative_error
+from tests.support.fp8 import write_fp8
 from tests.support.stored import as_bits, read_tensors, with_tensors
 from tests.support.tiny import VOCAB, token_ids
 from zoo.configs.presets import PRESETS
@@ -197,9 +199,19 @@ def test_bad_configs(changes, message):
         read_config(CONFIG, changes)
 
 
-def test_the_fp8_checkpoint_is_refused_by_name():
-    with pytest.raises(zoo.ConfigError, match="quantization_config"):
-        read_config(CONFIG | {"quantization_config": {"quant_method": "bsgemm-moe"}})
+def test_fp8_experts_equal_transformers_on_their_dequantised_values(peer, tmp_path):
+    fp8, dequantized = write_fp8(write(tmp_path / "source", peer), tmp_path, r"\.experts\.", method="bsgemm-moe")
+    tensors, rounded = read_tensors(dequantized), copy.deepcopy(peer)
+    for index, layer in enumerate(rounded.model.layers):
+        gate, up, down = (
+            np.stack([tensors[f"{ROOT}layers.{index}.mlp.experts.{e}.{name}_proj.weight"] for e in range(7)])
+            for name in ("gate", "up", "down")
+        )
+        layer.mlp.experts.gate_up_proj.copy_(torch.tensor(np.concatenate([gate, up], axis=1)))
+        layer.mlp.experts.down_proj.copy_(torch.tensor(down))
+    model = zoo.load(fp8)
+    assert_close(model.forward_embeddings(model.params, EMBEDDINGS)[0], trunk(rounded))
+    assert relative_error(trunk(peer), trunk(rounded)) > 1e-3
 
 
 @pytest.mark.parametrize("preset", ["qwen3-30b-a3b", "qwen3-vl-30b-a3b", "qwen3.5-35b-a3b"])

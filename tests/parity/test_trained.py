@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import zoo
+from benchmarks.perplexity import passages, perplexity
 from tests.support.compare import assert_close, relative_error
 from zoo.cli import main
 from zoo.configs.presets import PRESETS
@@ -47,3 +48,9 @@ def test_bfloat16_is_as_near_to_float32_as_transformers_own(expected):
     peer = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16).requires_grad_(False)
     theirs = peer(torch.tensor(np.asarray(inputs.token_ids)).long()).logits.float().numpy()
     assert relative_error(model.logits(inputs), expected[0]) < 1.5 * relative_error(theirs, expected[0])
+
+
+def test_int8_keeps_the_perplexity_within_one_percent():
+    whole, int8 = (zoo.load(SMOLLM2, dtype="float32", quantize=quantize) for quantize in (None, "int8"))
+    rows = passages(whole, 4, 256)
+    assert 0 < abs(perplexity(int8, rows) / perplexity(whole, rows) - 1) < 0.01

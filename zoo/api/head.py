@@ -1,19 +1,14 @@
 """Loading only some rows of the head."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax.typing import DTypeLike
 
-from zoo.checkpoint.names import NameTable
-from zoo.checkpoint.read import read_params
-from zoo.checkpoint.tensors import StoredTensor
 from zoo.configs.decoder import DecoderConfig
 from zoo.configs.model import ModelConfig
 from zoo.errors import InputError
-from zoo.layers.weights import Params
 
 
 def head_rows_of(config: DecoderConfig, token_ids: Any) -> list[int] | None:
@@ -35,21 +30,10 @@ def head_rows_of(config: DecoderConfig, token_ids: Any) -> list[int] | None:
     return None if ids == list(stored) else [rows[token] for token in ids]
 
 
-def read_with_head_rows(
-    config: ModelConfig,
-    table: NameTable,
-    tensors: Mapping[str, StoredTensor],
-    dtype: DTypeLike,
-    rows: Sequence[int],
-    *,
-    progress: bool | None,
-) -> tuple[ModelConfig, Params]:
-    """The config and `params` of the model whose head is these rows of the stored one."""
-    decoder = config.decoder
-    params = read_params(table, tensors, dtype, rows={("decoder", "head", "weight"): rows}, progress=progress)
-    if decoder.tied_head:
-        # Any token can still come in, so the embedding stays whole and the head is a copy of its rows.
-        params["decoder"]["head"] = {"weight": params["decoder"]["embedding"]["weight"][np.asarray(rows)]}
-    stored = decoder.head_token_ids or range(decoder.vocab_size)
-    decoder = dataclasses.replace(decoder, tied_head=False, head_token_ids=tuple(stored[row] for row in rows))
-    return dataclasses.replace(config, decoder=decoder), params
+def with_head_rows(config: ModelConfig, rows: Sequence[int] | None) -> ModelConfig:
+    """The config of the model whose head is these rows of the stored one."""
+    if rows is None:
+        return config
+    stored = config.decoder.head_token_ids or range(config.decoder.vocab_size)
+    decoder = dataclasses.replace(config.decoder, tied_head=False, head_token_ids=tuple(stored[row] for row in rows))
+    return dataclasses.replace(config, decoder=decoder)

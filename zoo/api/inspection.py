@@ -7,24 +7,26 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from zoo.api.dtypes import resolve_dtype
 from zoo.api.loading import is_diffusers
+from zoo.api.memory import MemoryPlan
+from zoo.api.remedies import remedies
+from zoo.api.request import Request
 from zoo.checkpoint.names import NameTable
 from zoo.checkpoint.shards import Listing, list_tensors
 from zoo.checkpoint.source import Source, open_source
-from zoo.configs.decoder import DecoderConfig, MoeConfig
+from zoo.configs.decoder import MoeConfig
 from zoo.configs.fields import Fields, parse_json
 from zoo.configs.overrides import apply_overrides
+from zoo.configs.quantization import read_fp8_format
 from zoo.errors import CheckpointError
 from zoo.families import autoencoder_kl
-from zoo.families.prefixes import Prefixes
 from zoo.families.registry import read_config
+from zoo.layers.quantized import bytes_of, formats_in
 from zoo.layers.weights import dtype_of, shape_of
-from zoo.models.cache import empty_cache
+from zoo.models.footprint import cache_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,13 +44,16 @@ class Report:
     idle_expert_parameters: int = 0
     cache_bytes_per_row: int = 0
     cache_bytes_per_token: int = 0
+    quantized: tuple[str, ...] = ()
+    plan: MemoryPlan | None = None
+    remedies: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         parts = ", ".join(f"{part} {count:,}" for part, count in self.parameters.items())
         lines = {"family": self.family, "parameters": f"{sum(self.parameters.values()):,} ({parts})"}
         if self.idle_expert_parameters:
             lines["active"] = f"{self.parameters['decoder'] - self.idle_expert_parameters:,} for each token"
-        lines["weights"] = f"{self.weight_bytes / 1e9:.2f} GB in {self.dtype}"
+        lines["weights"] = f"{self.weight_bytes / 1e9:.2f} GB in {' and '.join((self.dtype, *self.quantized))}"
         if self.cache_bytes_per_row:
             per_token, per_row = self.cache_bytes_per_token / 1e3, self.cache_bytes_per_row / 1e6
             lines["cache"] = f"{per_token:.1f} kB a token" + (
@@ -59,7 +64,11 @@ class Report:
         checked = "names and shapes" if self.shapes_checked else "names"
         verdict = "NOT all accounted for" if self.problems else f"all {checked} accounted for"
         lines["tensors"] = f"{self.used_tensors} used, {skipped}; {verdict}"
-        return "\n".join(f"{label:<12}{text}" for label, text in lines.items())
+        if self.plan is not None:
+            lines["memory"] = str(self.plan)
+        if self.remedies:
+            lines["fits with"] = "\n".join(self.remedies)
+        return "\n".join(f"{label:<12}{text}".replace("\n", "\n" + 12 * " ") for label, text in lines.items())
 
 
 def inspect(
@@ -69,25 +78,37 @@ def inspect(
     revision: str | None = None,
     subfolder: str | None = None,
     overrides: Mapping[str, Any] | None = None,
-    weight_prefix: str | None = None,
-    lm_head_prefix: str | None = None,
+    **options: Any,
 ) -> Report:
     """Describe a checkpoint without fetching its weights. The arguments are those of `load`."""
-    held_in, prefixes = resolve_dtype(dtype), Prefixes(weight_prefix, lm_head_prefix)
+    request = Request.of(dtype, **options)
+    held_in = request.dtype
     source = open_source(model, revision=revision, subfolder=subfolder, files=["config.json"])
     values = parse_json(source.small_files(["config.json"])["config.json"], "config.json")
     if is_diffusers(values):
+        request.refuse_for_vae(source.name)
         vae = autoencoder_kl.read_config(Fields(apply_overrides(values, overrides or {})))
         listing, unlisted = _try_listing(source, autoencoder_kl.weights_stem(source))
         return _report("AutoencoderKL", autoencoder_kl.name_table(vae, listing), listing, unlisted, held_in)
     config = read_config(values, overrides)
     listing, unlisted = _try_listing(source, "model")
-    report = _report(config.family, prefixes.name_table(config, listing), listing, unlisted, held_in)
-    one, two = (_cache_bytes(config.decoder, capacity, held_in) for capacity in (1, 2))
+    request.check(config, source.name)
+    table = request.prefixes.name_table(config, listing, read_fp8_format(Fields(values)))
+    report = _report(config.family, table, listing, unlisted, held_in)
+    placement = request.placement(config, table)
+    plan, held = request.plan(config, placement), list(placement.layouts().values())
+    one, two = (cache_bytes(config.decoder, 1, capacity, held_in) for capacity in (1, 2))
     routed = [block.feed_forward for block in config.decoder.blocks if isinstance(block.feed_forward, MoeConfig)]
     idle = sum((moe.experts - moe.top_k) * 3 * moe.width * config.decoder.width for moe in routed)
     return dataclasses.replace(
-        report, idle_expert_parameters=idle, cache_bytes_per_row=2 * one - two, cache_bytes_per_token=two - one
+        report,
+        weight_bytes=bytes_of(held),
+        quantized=tuple(sorted(format.kind for format in formats_in(held))),
+        idle_expert_parameters=idle,
+        cache_bytes_per_row=2 * one - two,
+        cache_bytes_per_token=two - one,
+        plan=plan,
+        remedies=() if plan.fits else tuple(remedies(placement, plan)),
     )
 
 
@@ -105,7 +126,7 @@ def _report(family: str, table: NameTable, listing: Listing, unlisted: str | Non
     for path, weight in table.weights.items():
         parameters[str(path[0])] += math.prod(shape_of(weight))
         weight_bytes += math.prod(shape_of(weight)) * dtype_of(weight, dtype).itemsize
-    expected = table.by_name()
+    expected = table.stored_shapes()
     return Report(
         family=family,
         dtype=dtype.name,
@@ -116,8 +137,3 @@ def _report(family: str, table: NameTable, listing: Listing, unlisted: str | Non
         shapes_checked=None not in listing.values(),
         problems=(unlisted,) if unlisted else tuple(table.problems(listing)),
     )
-
-
-def _cache_bytes(config: DecoderConfig, capacity: int, dtype: jnp.dtype) -> int:
-    leaves = jax.tree.leaves(empty_cache.eval_shape(config, 1, capacity, dtype))
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)

@@ -4,27 +4,30 @@ import dataclasses
 import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from zoo.api.dtypes import resolve_dtype
-from zoo.api.head import head_rows_of, read_with_head_rows
+from zoo.api.head import with_head_rows
 from zoo.api.model import Model
+from zoo.api.remedies import check_fit
+from zoo.api.request import PARTS, Request
 from zoo.api.vae import load_vae, random_vae
+from zoo.checkpoint.formats import as_unquantized
+from zoo.checkpoint.names import NameTable
 from zoo.checkpoint.origin import Origin
-from zoo.checkpoint.read import read_params
 from zoo.checkpoint.shards import open_tensors, read_index
-from zoo.checkpoint.source import Source, open_source
+from zoo.checkpoint.source import open_source
 from zoo.checkpoint.tensors import StoredTensor
-from zoo.configs.fields import parse_json
+from zoo.configs.fields import Fields, parse_json
 from zoo.configs.model import ModelConfig
 from zoo.configs.overrides import apply_overrides
 from zoo.configs.presets import PRESETS
 from zoo.configs.processor_files import read_image_settings, read_video_settings
+from zoo.configs.quantization import read_fp8_format
 from zoo.configs.vae import VAE_PRESETS, VaeConfig
 from zoo.errors import ConfigError, InputError
 from zoo.families.prefixes import Prefixes
@@ -33,10 +36,8 @@ from zoo.generation.settings import Settings, check_setting, read_defaults
 from zoo.inputs.chat import read_chat_template
 from zoo.inputs.processor import Processor, Sight
 from zoo.inputs.tokenizer import read_tokenizer
-from zoo.layers.weights import initialize
-from zoo.models.weights import ModelWeights
-
-_PARTS = {"text": "decoder", "vision": "tower"}
+from zoo.layers.weights import initialize, weights_of
+from zoo.models.weights import ModelWeights, quantized_formats
 
 
 def load(
@@ -44,85 +45,91 @@ def load(
     *,
     dtype: DTypeLike | None = None,
     mesh: None = None,
-    quantize: None = None,
+    quantize: Literal["int8", "int4"] | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
     overrides: Mapping[str, Any] | None = None,
-    only: Literal["text", "vision"] | None = None,
-    lm_head_token_ids: Sequence[int] | None = None,
-    weight_prefix: str | None = None,
-    lm_head_prefix: str | None = None,
+    check_memory: bool = True,
     progress: bool | None = None,
+    **options: Any,
 ) -> Any:
     """Open a folder or a hub repository as a `Model`, or as a `Vae` if it is a diffusers checkpoint.
 
     Args:
         dtype: "float32", "bfloat16" or "float16". The default suits the device.
-        mesh, quantize: Not implemented yet. A model runs unquantised on the default device.
+        quantize: Hold the decoder's matrices in 8 or 4 bits.
         overrides: Keys of config.json to change, such as {"rope_scaling": {"rope_type": "yarn", "factor": 4}}.
-        only: Fetch and load the decoder alone, or the vision tower alone.
-        lm_head_token_ids: Keep only these tokens' rows of the head. Logits then come in this order.
-        weight_prefix, lm_head_prefix: Where the decoder's and the head's tensors are, if under unusual names.
+        check_memory: Refuse a model whose memory plan does not fit, before any weight is read.
         progress: Whether to show a progress bar. By default terminals and notebooks get one.
+        options: For language models:
+            only: "text" or "vision", to fetch and load the decoder alone or the tower alone.
+            lm_head_token_ids: Keep only these tokens' rows of the head. Logits then come in this order.
+            weight_prefix, lm_head_prefix: Where the decoder's and the head's tensors are, if under unusual names.
+            cpu_expert_layers: Keep and compute the routed experts of this many first layers on the CPU.
+            disk_experts: Leave the other routed experts in the checkpoint, behind a cache on the device.
+            expert_cache_size, pin_experts, disk_expert_read_threads: That cache's experts in each layer, whether
+                it is fed from a copy in pinned host memory, and otherwise by how many threads.
+            context, batch, pixels: The workload that the memory plan is for. They limit nothing.
     """
-    held_in = resolve_dtype(dtype)
-    for name, value in (("mesh", mesh), ("quantize", quantize)):
-        if value is not None:
-            raise InputError(f"{name}={value!r} is not implemented; a model runs unquantised on the default device")
-    if only not in (None, *_PARTS):
-        raise InputError(f'only must be "text" or "vision", not {only!r}')
-    if only == "vision" and lm_head_token_ids is not None:
-        raise InputError('lm_head_token_ids applies to the decoder, which only="vision" leaves out')
-    prefixes = Prefixes(weight_prefix, lm_head_prefix)
+    request = Request.of(dtype, quantize=quantize, **options)
+    if mesh is not None:
+        raise InputError(f"mesh={mesh!r} is not implemented; a model runs on the default device")
     source = open_source(model, revision=revision, subfolder=subfolder)
     files = source.small_files()
     values = parse_json(files["config.json"], "config.json")
     if is_diffusers(values):
-        for name, option in {"only": only, "lm_head_token_ids": lm_head_token_ids, **vars(prefixes)}.items():
-            if option is not None:
-                raise InputError(f"{name}={option!r} applies to language models, and {source.name} is a VAE")
+        request.refuse_for_vae(source.name)
         return load_vae(source, apply_overrides(values, overrides or {}), dtype=dtype, progress=progress)
 
     # Everything small is checked before any weight is fetched.
-    config = read_config(values, overrides)
-    if only == "vision" and config.vision is None:
-        raise InputError(f"{source.name} has no vision tower")
-    head_rows = head_rows_of(config.decoder, lm_head_token_ids)
+    config, fp8 = read_config(values, overrides), read_fp8_format(Fields(values))
+    request.check(config, source.name)
     if overrides:
         files["config.json"] = json.dumps(apply_overrides(values, overrides), indent=2).encode()
     tokenizer = read_tokenizer(files)
     defaults = read_defaults(files, tokenizer.eos_token_id if tokenizer else None)
-    processor = Processor(
-        config, tokenizer, read_chat_template(files), None if only == "text" else _read_sight(config, files)
-    )
+    sight = None if request.only == "text" else _read_sight(config, files)
+    processor = Processor(config, tokenizer, read_chat_template(files), sight)
 
-    tensors = _open_part(source, config, prefixes, only)
-    config, twins = _settle_tied_head(config, prefixes, tensors)
+    names = read_index(source, "model") or open_tensors(source, "model")
+    table = request.prefixes.name_table(config, dict.fromkeys(names), fp8)
+    wanted = _wanted_tensors(table, request.only)
+    if check_memory:
+        placement = request.placement(config, table)
+        check_fit(source.name, placement, request.plan(config, placement))
+
+    tensors = open_tensors(source, "model", wanted)
+    config, twins = _settle_tied_head(config, request.prefixes, tensors)
     listing = {name: tensor.shape for name, tensor in tensors.items()}
-    table = prefixes.name_table(config, listing)
-    if only is not None:
-        table.keep(_PARTS[only])
-    table.check(listing, source.name)
-    if head_rows is None:
-        params = read_params(table, tensors, held_in, progress=progress)
-    else:
-        config, params = read_with_head_rows(config, table, tensors, held_in, head_rows, progress=progress)
-    origin = Origin(files, table, tensors, twins=twins, head_reduced=head_rows is not None)
-    return Model(config, params, held_in, processor, defaults, origin)
+    placement = request.placement(config, request.prefixes.name_table(config, listing, fp8))
+    placement.table.check(listing, source.name)
+    params = placement.read(tensors, progress)
+    origin = Origin(files, placement.table, tensors, twins=twins, head_reduced=placement.head_rows is not None)
+    config = with_head_rows(config, placement.head_rows)
+    return Model(config, params, request.dtype, processor, defaults, origin, offload=request.offload)
 
 
-def random(model: str | ModelConfig | VaeConfig, *, dtype: DTypeLike | None = None, seed: int = 0) -> Any:
+def random(
+    model: str | ModelConfig | VaeConfig,
+    *,
+    dtype: DTypeLike | None = None,
+    quantize: Literal["int8", "int4"] | None = None,
+    seed: int = 0,
+) -> Any:
     """A preset or a config with random weights, made on the device. It has no tokenizer, so give it token ids."""
     check_setting("seed", seed)
+    request = Request.of(dtype, quantize=quantize)
     presets: dict[str, ModelConfig | VaeConfig] = {**PRESETS, **VAE_PRESETS}
     config = presets.get(model.lower()) if isinstance(model, str) else model
     if isinstance(config, VaeConfig):
+        request.refuse_for_vae("this")
         return random_vae(config, dtype=dtype, seed=seed)
     if not isinstance(config, ModelConfig):
         raise InputError(f"{model!r} is neither a config nor a preset; the presets are {', '.join(presets)}")
-    held_in, processor = resolve_dtype(dtype), Processor(config, sight=default_sight(config))
-    params = initialize(ModelWeights(config), key=jax.random.key(seed), dtype=held_in)
-    return Model(config, params, held_in, processor, Settings(), None)
+    weights = ModelWeights(config)
+    formats = quantized_formats(weights_of(weights), request.quantize)
+    params = initialize(weights, key=jax.random.key(seed), dtype=request.dtype, formats=formats)
+    return Model(config, params, request.dtype, Processor(config, sight=default_sight(config)), Settings(), None)
 
 
 def is_diffusers(values: Mapping[str, Any]) -> bool:
@@ -142,15 +149,12 @@ def _read_sight(config: ModelConfig, files: Mapping[str, bytes]) -> Sight | None
     return dataclasses.replace(sight, images=images, videos=videos)
 
 
-def _open_part(source: Source, config: ModelConfig, prefixes: Prefixes, only: str | None) -> dict[str, StoredTensor]:
+def _wanted_tensors(table: NameTable, only: str | None) -> Callable[[str], bool]:
     if only is None:
-        return open_tensors(source, "model")
-    names = read_index(source, "model") or open_tensors(source, "model")
-    table = prefixes.name_table(config, dict.fromkeys(names))
-    others = {entry.name for path, entries in table.entries.items() if path[0] != _PARTS[only] for entry in entries}
-    return open_tensors(
-        source, "model", lambda name: name not in others and (only == "text" or not table.skipped.match(name))
-    )
+        return lambda name: True
+    entries = (entry for path, group in table.entries.items() if path[0] != PARTS[only] for entry in group)
+    others = {name for entry in entries for name in entry.stored_shapes()}
+    return lambda name: name not in others and (only == "text" or not table.skipped.match(name))
 
 
 def _settle_tied_head(
@@ -160,14 +164,16 @@ def _settle_tied_head(
 
     Fine-tunes often train their own head but leave `tie_word_embeddings` set. As in transformers, it is used.
     """
-    if not config.decoder.tied_head or not any(name.endswith(prefixes.head_name) for name in tensors):
+    names, quantized = as_unquantized(dict.fromkeys(tensors), None)
+    if not config.decoder.tied_head or not any(name.endswith(prefixes.head_name) for name in names):
         return config, {}
     untied = dataclasses.replace(config, decoder=dataclasses.replace(config.decoder, tied_head=False))
-    entries = prefixes.name_table(untied, dict.fromkeys(tensors)).entries
-    embedding, head = (tensors.get(entries["decoder", part, "weight"][0].name) for part in ("embedding", "head"))
-    if embedding is None or head is None:
+    entries = prefixes.name_table(untied, names).entries
+    embedding, head = (entries["decoder", part, "weight"][0].name for part in ("embedding", "head"))
+    if embedding not in names or head not in names:
         return config, {}
-    if np.array_equal(embedding.read(), head.read()):
-        return config, {embedding.name: head.name}
-    warnings.warn(f"tie_word_embeddings is set, but {head.name} differs from the embedding; using both", stacklevel=3)
+    # `save` writes a quantised head only if it is the model's own.
+    if not quantized.keys() & {embedding, head} and np.array_equal(tensors[embedding].read(), tensors[head].read()):
+        return config, {embedding: head}
+    warnings.warn(f"tie_word_embeddings is set, but {head} differs from the embedding; using both", stacklevel=3)
     return untied, {}

@@ -1,6 +1,7 @@
 """The language model that users hold."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from zoo.api.backbone import TakesEmbeddings
 from zoo.api.conversation import Conversation
 from zoo.api.dtypes import resolve_dtype
 from zoo.api.options import positive_integer, prompt_options, split_options
+from zoo.api.residence import KnowsItsMemory
 from zoo.api.sight import SeesMedia
 from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.write import write_checkpoint
@@ -30,13 +32,15 @@ from zoo.generation.stream import Stream
 from zoo.inputs.batch import Inputs, as_token_ids, check_token_ids, is_traced
 from zoo.inputs.processor import Processor, check_context
 from zoo.inputs.tokenizer import Tokenizer
+from zoo.layers.quantized import bytes_of, formats_in
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache, empty_cache
 from zoo.models.programs import ProgramCache
+from zoo.offload.options import Offload
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Model(SeesMedia, TakesEmbeddings):
+class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory):
     """Made by `zoo.load` or `zoo.random`. It holds no conversation state, so threads may share it.
 
     Methods that take `params` first are pure, and work inside a caller's `jit`, `scan`, `vmap` and `grad`.
@@ -50,6 +54,7 @@ class Model(SeesMedia, TakesEmbeddings):
     defaults: Settings
     origin: Origin | None
     programs: ProgramCache = dataclasses.field(default_factory=ProgramCache)
+    offload: Offload = dataclasses.field(default_factory=Offload)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -159,8 +164,7 @@ class Model(SeesMedia, TakesEmbeddings):
             raise InputError(f"decode_step takes one token id for each row, [batch], not {list(token_ids.shape)}")
         check_token_ids(token_ids, self.config.decoder.vocab_size)
         check_cache(self.config.decoder, cache, np.ones((len(token_ids), 1), bool))
-        step = steps.donating_decode_step if donate else steps.jitted_decode_step
-        logits, cache = step(self.config, params, cache, token_ids)
+        logits, cache = steps.run_decode_step(self.config, params, cache, token_ids, donate=donate)
         return check_overflow("logits", logits, self.dtype, cache), cache
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False, progress: bool | None = None) -> None:
@@ -168,12 +172,13 @@ class Model(SeesMedia, TakesEmbeddings):
         if self.config.vision is not None and len(self.params) < 2:
             raise InputError("only a part of this model was loaded, and saving it would lose the rest")
         origin = self.origin or published_origin(self.config, self.dtype)
-        write_checkpoint(folder, origin, self.params, overwrite=overwrite, progress=progress)
+        write_checkpoint(folder, origin, self._savable_params(), overwrite=overwrite, progress=progress)
 
     def __repr__(self) -> str:
-        leaves = jax.tree.leaves(self.params)
-        count, size = sum(leaf.size for leaf in leaves), sum(leaf.nbytes for leaf in leaves)
-        return f"Model({self.config.family}, {count:,} parameters, {self.dtype.name}, {size / 1e9:.2f} GB)"
+        weights = list(self._layouts().values())
+        count = sum(math.prod(weight.shape) for weight in weights)
+        types = " and ".join([self.dtype.name, *sorted(format.kind for format in formats_in(weights))])
+        return f"Model({self.config.family}, {count:,} parameters, {types}, {bytes_of(weights) / 1e9:.2f} GB)"
 
     @property
     def _engine(self) -> Engine:

@@ -21,7 +21,7 @@ _OTHER_NAMES = {
 
 
 def prompt_options(options: Mapping[str, Any]) -> PromptOptions:
-    _check_names(options, _PROMPT_KEYS)
+    check_names(options, _PROMPT_KEYS)
     for key in ("template_options", "image_options", "video_options"):
         if not isinstance(options.get(key) or {}, Mapping):
             raise InputError(f"{key} must be a dict, not {options[key]!r}")
@@ -30,13 +30,13 @@ def prompt_options(options: Mapping[str, Any]) -> PromptOptions:
 
 def split_options(defaults: Settings, options: Mapping[str, Any]) -> tuple[PromptOptions, Settings]:
     """An option that is None keeps its default."""
-    _check_names(options, _PROMPT_KEYS + _SETTING_KEYS)
+    check_names(options, _PROMPT_KEYS + _SETTING_KEYS)
     changes = {key: value for key, value in options.items() if key in _SETTING_KEYS and value is not None}
     rendering = {key: value for key, value in options.items() if key in _PROMPT_KEYS}
     return prompt_options(rendering), dataclasses.replace(defaults, **changes)
 
 
-def _check_names(options: Mapping[str, Any], known: tuple[str, ...]) -> None:
+def check_names(options: Mapping[str, Any], known: tuple[str, ...]) -> None:
     for name in options:
         if name not in known:
             close = _OTHER_NAMES.get(name) or "".join(difflib.get_close_matches(name, known, n=1))

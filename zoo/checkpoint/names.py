@@ -1,34 +1,56 @@
 """Name tables: where each tensor of a checkpoint lies in our weights. They run both ways and change no value."""
 
+import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from flax import nnx
 
+from zoo.checkpoint.formats import tensor_names, tensor_shapes
 from zoo.checkpoint.shards import Listing
+from zoo.configs.quantization import Format
 from zoo.errors import CheckpointError
 from zoo.layers.weights import Path, shape_of, weights_of
 
 
 @dataclass(frozen=True)
 class Entry:
-    """The stored tensor `name`, with its axes put in `order` and reshaped, is `weight[region]`."""
+    """The stored tensor `name`, with its axes put in `order` and reshaped, is `weight[region]`.
+
+    With a `format` it is quantised, and stored as `zoo.checkpoint.formats` says.
+    """
 
     name: str
     shape: tuple[int, ...]
     order: tuple[int, ...]
     region: tuple[int | slice, ...]
     region_shape: tuple[int, ...]
+    format: Format | None = None
+
+    @property
+    def is_one_expert(self) -> bool:
+        return not isinstance(self.region[0], slice)
+
+    @property
+    def rows(self) -> range:
+        """The run of the weight's first axis that the region lies in."""
+        first = self.region[0]
+        return range(first.start, first.stop) if isinstance(first, slice) else range(first, first + 1)
+
+    def stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        if self.format is None:
+            return {self.name: self.shape}
+        shapes = tensor_shapes(self.region_shape, self.order, self.format)
+        return dict(zip(tensor_names(self.name, self.format), shapes, strict=True))
 
     def to_region(self, stored: np.ndarray) -> np.ndarray:
         return stored.transpose(self.order).reshape(self.region_shape)
 
-    def from_weight(self, weight: np.ndarray) -> np.ndarray:
-        reordered = weight[self.region].reshape([self.shape[axis] for axis in self.order])
-        return reordered.transpose(np.argsort(self.order))
+    def from_region(self, region: np.ndarray) -> np.ndarray:
+        return region.reshape([self.shape[axis] for axis in self.order]).transpose(np.argsort(self.order))
 
 
 class NameTable:
@@ -97,21 +119,46 @@ class NameTable:
         self.weights = {path: weight for path, weight in self.weights.items() if path[0] == root}
         self.entries = {path: self.entries[path] for path in self.weights}
 
+    def set_formats(self, formats: Mapping[str, Format]) -> None:
+        """Mark the tensors that are stored quantised."""
+        for path, entries in self.entries.items():
+            entries[:] = [replace(e, format=formats[e.name]) if e.name in formats else e for e in entries]
+            if (first := next((entry for entry in entries if entry.format), None)) is None:
+                continue
+            shape = shape_of(self.weights[path])
+            if not self.weights[path].quantizable or len(first.shape) != len(first.region_shape):
+                raise CheckpointError(f"tensor {first.name} is quantised, which only projections and experts may be")
+            if len(shape) > 2 and (other := next((e for e in entries if e.format != first.format), None)):
+                raise CheckpointError(f"the experts' tensors {first.name} and {other.name} differ in format")
+
+    def runs(self, path: Path) -> dict[range, Format | None]:
+        """A weight's rows, in the longest runs that are stored in one format."""
+        runs = {}
+        by_row = sorted(self.entries[path], key=lambda entry: entry.rows.start)
+        for format, group in itertools.groupby(by_row, lambda entry: entry.format):
+            entries = list(group)
+            runs[range(entries[0].rows.start, entries[-1].rows.stop)] = format
+        return runs
+
+    def stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor that the weights are made from."""
+        return {name: shape for entry in self.by_name().values() for name, shape in entry.stored_shapes().items()}
+
     def by_name(self) -> dict[str, Entry]:
         return {entry.name: entry for entries in self.entries.values() for entry in entries}
 
     def problems(self, listing: Listing) -> list[str]:
         """Every way in which these tensors fail to fill each weight exactly once."""
-        expected = self.by_name()
+        expected = self.stored_shapes()
         unfilled = [
             ".".join(map(str, path))
             for path, weight in self.weights.items()
             if sum(math.prod(entry.shape) for entry in self.entries[path]) != math.prod(shape_of(weight))
         ]
         misshapen = [
-            f"{name} is {list(shape)}, but the config gives {list(expected[name].shape)}"
+            f"{name} is {list(shape)}, but the config gives {list(expected[name])}"
             for name, shape in listing.items()
-            if name in expected and shape is not None and shape != expected[name].shape
+            if name in expected and shape is not None and shape != expected[name]
         ]
         kinds = {
             "weights with no stored name": unfilled,

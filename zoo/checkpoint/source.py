@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from zoo.checkpoint.tensors import GGUF
 from zoo.errors import CheckpointError
 
 # What describes a model besides its weights. `save` writes these back.
@@ -83,6 +84,8 @@ def open_source(
         if revision is not None:
             raise CheckpointError(f"revision={revision!r} applies to hub repositories, but {name} is a local folder")
         source = Source(name, local.absolute() / subfolder)
+    elif name.lower().endswith(".gguf"):
+        raise CheckpointError(f"{name} is {GGUF}")
     elif local.exists():
         raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the safetensors weights")
     elif isinstance(model, str) and _HUB_ID.fullmatch(name):
@@ -91,6 +94,10 @@ def open_source(
     else:
         raise CheckpointError(f"{name} is neither a folder nor a hub id such as Qwen/Qwen3.5-0.8B")
     if not (source.folder / "config.json").is_file():
+        if gguf := min(source.folder.glob("*.gguf"), default=None):
+            raise CheckpointError(f"{gguf} is {GGUF}")
+        if source.repository is not None and name.lower().endswith("gguf"):
+            raise CheckpointError(f"{name} has no config.json, and by its name holds {GGUF}")
         pipeline = (source.folder / "model_index.json").is_file()
         hint = '; it is a diffusers pipeline, so pass subfolder="vae"' if pipeline else ""
         raise CheckpointError(f"{PurePosixPath(name, subfolder)} has no config.json{hint}")

@@ -2,7 +2,8 @@
 
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,11 @@ DTYPES: dict[str, np.dtype] = {
         **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     }.items()
 }
+GGUF = "a GGUF file, which is not supported; load the safetensors checkpoint with quantize= instead"
 _LONGEST_HEADER = 100_000_000
 _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
-    b"GGUF": "a GGUF file, which is not supported",
+    b"GGUF": GGUF,
     b"PK\x03\x04": "a pickled PyTorch file, which could run code; convert it to safetensors",
 }
 
@@ -47,17 +49,39 @@ class StoredTensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def read(self) -> np.ndarray:
-        content = np.empty(self.nbytes, np.uint8)
+    def part(self, rows: range | None) -> "StoredTensor":
+        """A run of the first axis, or the whole."""
+        if rows is None:
+            return self
+        offset = self.offset + rows.start * (self.nbytes // self.shape[0])
+        return replace(self, shape=(len(rows), *self.shape[1:]), offset=offset)
+
+    def read(self, rows: range | None = None) -> np.ndarray:
+        part = self.part(rows)
+        content = np.empty(part.nbytes, np.uint8)
         try:
             with self.file.open("rb") as stream:
-                stream.seek(self.offset)
+                stream.seek(part.offset)
                 found = stream.readinto(content.data)
         except OSError as error:
             raise CheckpointError(f"cannot read tensor {self.name} from {self.file}: {error.strerror}") from None
-        if found != self.nbytes:
+        if found != part.nbytes:
             raise _truncated(self)
-        return content.view(self.dtype).reshape(self.shape)
+        return content.view(self.dtype).reshape(part.shape)
+
+
+class MappedFiles:
+    """Reads as `StoredTensor.read` does, through memory maps. These outlive a file that is deleted or replaced."""
+
+    def __init__(self, tensors: Iterable[StoredTensor]) -> None:
+        try:
+            self._maps = {file: np.asarray(np.memmap(file, mode="r")) for file in {tensor.file for tensor in tensors}}
+        except OSError as error:
+            raise CheckpointError(f"cannot map {error.filename} into memory: {error.strerror}") from None
+
+    def __call__(self, tensor: StoredTensor, rows: range | None) -> np.ndarray:
+        part = tensor.part(rows)
+        return self._maps[part.file][part.offset : part.offset + part.nbytes].view(part.dtype).reshape(part.shape)
 
 
 def read_header(file: Path) -> dict[str, StoredTensor]:

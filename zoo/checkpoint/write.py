@@ -12,12 +12,13 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from zoo.checkpoint.origin import Origin
+from zoo.checkpoint.origin import Origin, layouts
 from zoo.checkpoint.read import progress_bar
 from zoo.checkpoint.source import SMALL_FILES
 from zoo.checkpoint.tensors import FORMAT_KEY, FORMAT_VERSION
 from zoo.errors import CheckpointError
-from zoo.layers.weights import Params, leaves_of
+from zoo.layers.quantized import bytes_of
+from zoo.layers.weights import Params
 
 SHARD_BYTES = 2_000_000_000
 
@@ -33,6 +34,7 @@ def write_checkpoint(
 ) -> None:
     """With `overwrite`, an earlier checkpoint in the folder is replaced, and the folder's other files stay."""
     origin.check(params)
+    files = origin.files_for(params)
     target = Path(folder).expanduser().resolve()
     if target.exists() and not target.is_dir():
         raise CheckpointError(f"{folder} is a file, not a folder")
@@ -45,11 +47,12 @@ def write_checkpoint(
         staging = staging_parent / f".saving-{uuid.uuid4().hex}"
         staging.mkdir()
         try:
-            for name, content in origin.files.items():
+            for name, content in files.items():
                 (staging / name).parent.mkdir(exist_ok=True)
                 (staging / name).write_bytes(content)
-            stored_bytes = sum(tensor.nbytes for tensor in origin.tensors.values())
-            total = stored_bytes or sum(leaf.nbytes for _, leaf in leaves_of(params))
+            # Quantising changes the size. Otherwise the weights go back to the types they were stored in.
+            stored_bytes = sum(tensor.nbytes for tensor in origin.tensors.values()) if files is origin.files else 0
+            total = stored_bytes or bytes_of(layouts(params))
             with progress_bar("Saving weights", total, progress) as bar:
                 _write_shards(staging, origin.stem, origin.tensors_of(params), shard_bytes, bar.update)
             _publish(staging, target, origin.stem)

@@ -17,6 +17,15 @@ _SAMPLING = {
     "presence_penalty": (float, "above 0 discourages tokens of the reply"),
     "seed": (int, "makes sampling repeatable"),
 }
+_MEMORY_FLAGS = {
+    "disk_experts": "leave routed experts in the checkpoint, behind a cache on the device",
+    "pin_experts": "feed that cache from a copy in pinned host memory",
+}
+_MEMORY_COUNTS = {
+    "expert_cache_size": "that cache's experts in each layer",
+    "disk_expert_read_threads": "threads that read missed experts",
+    "cpu_expert_layers": "compute the routed experts of the first N layers on the CPU",
+}
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,14 +34,22 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument("--subfolder", help="the checkpoint's folder inside MODEL")
     parser.add_argument("--overrides", type=_json_object, metavar="JSON", help="keys of config.json to change")
+    group = parser.add_argument_group("memory (language models)")
+    group.add_argument("--quantize", choices=("int8", "int4"), help="hold the decoder's matrices in fewer bits")
+    for name, text in _MEMORY_FLAGS.items():
+        group.add_argument("--" + name.replace("_", "-"), action="store_true", default=None, help=text)
+    for name, text in _MEMORY_COUNTS.items():
+        group.add_argument("--" + name.replace("_", "-"), type=int, metavar="N", help=text)
+    group.add_argument("--no-check-memory", action="store_true", help="load even if the memory plan does not fit")
 
 
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in ("dtype", "revision", "subfolder", "overrides")}
+    names = "dtype", "revision", "subfolder", "overrides", "quantize", *_MEMORY_FLAGS, *_MEMORY_COUNTS
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
 def load_model(args: argparse.Namespace) -> Any:
-    return zoo.load(args.model, **model_options(args))
+    return zoo.load(args.model, check_memory=not args.no_check_memory, **model_options(args))
 
 
 def load_language_model(args: argparse.Namespace) -> "zoo.Model":

@@ -3,9 +3,11 @@
 import re
 from dataclasses import dataclass
 
+from zoo.checkpoint.formats import as_unquantized
 from zoo.checkpoint.names import NameTable
 from zoo.checkpoint.shards import Listing
 from zoo.configs.model import ModelConfig
+from zoo.configs.quantization import Format
 from zoo.errors import InputError
 from zoo.families.registry import family_of
 
@@ -28,8 +30,15 @@ class Prefixes:
     def head_name(self) -> str:
         return _HEAD if self.lm_head_prefix is None else f"{_dotted(self.lm_head_prefix)}weight"
 
-    def name_table(self, config: ModelConfig, listing: Listing) -> NameTable:
-        """The family's table for these tensors, made as if they had their published names and then renamed."""
+    def name_table(self, config: ModelConfig, listing: Listing, fp8: Format | None = None) -> NameTable:
+        """The family's table for these tensors, some of which may be quantised."""
+        unquantized, formats = as_unquantized(listing, fp8)
+        table = self._renamed_table(config, unquantized)
+        table.set_formats(formats)
+        return table
+
+    def _renamed_table(self, config: ModelConfig, listing: Listing) -> NameTable:
+        """Made as if the tensors had their published names, and then renamed."""
         family = family_of(config)
         if self == Prefixes():
             return family.name_table(config, listing)

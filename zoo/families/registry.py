@@ -14,6 +14,7 @@ from zoo.configs.fields import Fields
 from zoo.configs.model import ModelConfig
 from zoo.configs.overrides import SECTIONS, apply_overrides
 from zoo.configs.processor_files import settings_files
+from zoo.configs.quantization import read_fp8_format
 from zoo.errors import ConfigError
 from zoo.families import drama3, ling3, llama, qwen2, qwen2_5_vl, qwen3, qwen3_5, qwen3_vl
 from zoo.families.family import Family
@@ -55,9 +56,7 @@ def read_config(values: Mapping[str, Any], overrides: Mapping[str, Any] | None =
     """Keys of the file that no reader knows get a warning; in `overrides` they are an error."""
     fields = Fields(apply_overrides(values, overrides or {}))
     family = FAMILIES[fields.choice("model_type", FAMILIES)]
-    for key in ("quantization_config", "quantization"):
-        if key in fields:
-            raise fields.error(key, "is set, and quantised checkpoints are not supported; load the 16-bit one")
+    read_fp8_format(fields)
     config = family.read_config(fields)
 
     read = {key.rpartition(".")[2] for key in fields.consulted}

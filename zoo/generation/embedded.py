@@ -13,6 +13,7 @@ from zoo.layers.rounding import bfloat16_rounding
 from zoo.layers.weights import Params
 from zoo.models import decoder
 from zoo.models.cache import Cache
+from zoo.models.offloaded import offloaded_experts
 from zoo.models.programs import SHARED_PROGRAMS, ProgramCache, Programs, Shape
 
 
@@ -41,6 +42,8 @@ def forward(
 
     with bfloat16_rounding(rounding):
         if cache is not None and length == 1:
+            if offloaded_experts(params):
+                return _step(config, params, embeddings, valid, cache, donate=donate, programs=programs_for(1))
             step = programs_for(1).jit(_step, static=(0,), donated=("cache",) if donate else ())
             return step(config, params, embeddings, valid, cache)
         chunk = length_bucket(length) if cache is None else default_chunk(batch)
@@ -60,9 +63,10 @@ def forward(
 
 
 def _step(
-    config: DecoderConfig, params: Params, embeddings: jax.Array, valid: jax.Array, cache: Cache
+    config: DecoderConfig, params: Params, embeddings: jax.Array, valid: jax.Array, cache: Cache, **options: Any
 ) -> tuple[jax.Array, Cache | None]:
-    return decoder.forward(config, params, embeddings, _positions(valid, cache.next_positions), valid, cache)[:2]
+    positions = _positions(valid, cache.next_positions)
+    return decoder.forward(config, params, embeddings, positions, valid, cache, **options)[:2]
 
 
 def _positions(valid: jax.Array, first: jax.Array | None) -> jax.Array:

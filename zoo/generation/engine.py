@@ -15,6 +15,7 @@ from zoo.inputs.prompt import Prompt
 from zoo.inputs.tokenizer import Tokenizer
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache, empty_cache
+from zoo.models.offloaded import offloaded_experts
 
 # Attention reads the whole cache, so room for a very long reply is added only once it is needed.
 _RESERVED_TOKENS = 2048
@@ -49,4 +50,6 @@ class Engine:
         self, variant: loop.Variant, controls: loop.Controls, cache: Cache, rows: loop.Rows, steps: int
     ) -> tuple[Cache, loop.Rows, loop.Choice]:
         """As `loop.burst`."""
-        return loop.burst(self.config, variant, self.params, controls, cache, rows, steps)
+        if not offloaded_experts(self.params["decoder"]):
+            return loop.burst(self.config, variant, self.params, controls, cache, rows, steps)
+        return loop.burst_on_host(self.config, variant, self.params, controls, cache, rows, steps)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from zoo.configs.model import ModelConfig
@@ -117,3 +118,19 @@ def burst(
     _, one = jax.eval_shape(functools.partial(_choose, variant), controls, rows, logits)
     blank = jax.tree.map(lambda leaf: jnp.full((LONGEST_BURST, *leaf.shape), -1).astype(leaf.dtype), one)
     return lax.while_loop(unfinished, advance, (jnp.int32(0), cache, rows, blank))[1:]
+
+
+def burst_on_host(
+    config: ModelConfig, variant: Variant, params: Params, controls: Controls, cache: Cache, rows: Rows, steps: int
+) -> tuple[Cache, Rows, Choice]:
+    """As `burst`, for a model with offloaded experts. Choices are [steps taken, batch, ...]."""
+    choices: list[Choice] = []
+    while not choices or (len(choices) < steps and rows.active.any()):
+        latest = rows.history.token_ids[jnp.arange(cache.batch), rows.history.lengths - 1]
+        logits, cache = decode_step(config, params, cache, latest, rows.active, donate=True)
+        rows, choice = _jitted_choose(variant, controls, rows, logits)
+        choices.append(jax.device_get(choice))
+    return cache, rows, jax.tree.map(lambda *leaves: np.stack(leaves), *choices)
+
+
+_jitted_choose = jax.jit(_choose, static_argnums=0)

@@ -15,6 +15,7 @@ from zoo.inputs.batch import is_traced
 from zoo.inputs.processor import check_context
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache, empty_cache
+from zoo.models.offloaded import offloaded_experts
 from zoo.models.programs import ProgramCache
 
 
@@ -51,9 +52,11 @@ class DecodeSession:
         """The positions consumed so far."""
         return self._steps
 
-    def reset(self) -> None:
-        """Forget every position, and free the cache."""
+    def reset(self, invalidate_experts: bool = False) -> None:
+        """Forget every position, and free the cache. `invalidate_experts` also empties the model's expert caches."""
         self._cache, self._steps = None, 0
+        for experts in offloaded_experts(self._setup.params).values() if invalidate_experts else ():
+            experts.clear()
 
     def fork(self) -> "DecodeSession":
         """A session that goes on from the same positions, with its own copy of the cache."""
@@ -74,7 +77,9 @@ class DecodeSession:
         embedding = as_vectors("embedding", embedding, (), setup.config.width, setup.dtype)
         # An overflow shows only after the step, and the old cache has to outlive it.
         may_overflow = jnp.float16 in (setup.dtype, setup.cache_dtype)
-        return self._advance(embedding.reshape(1, 1, -1), self._cache, self._steps, donate=not may_overflow).reshape(-1)
+        # With offloaded experts the host runs the step, which can then be interrupted halfway.
+        donate = not may_overflow and not offloaded_experts(setup.params)
+        return self._advance(embedding.reshape(1, 1, -1), self._cache, self._steps, donate=donate).reshape(-1)
 
     def __copy__(self) -> "DecodeSession":
         return self.fork()

@@ -15,6 +15,7 @@ from zoo.layers.kernels.dispatch import on_cpu
 from zoo.layers.weights import Params
 from zoo.models import decoder, tower
 from zoo.models.cache import Cache
+from zoo.models.offloaded import offloaded_experts
 
 # Tokens of all rows together in one pass. Accelerators need many to amortise reading the experts.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
@@ -49,19 +50,36 @@ def prefill(
 
 
 def decode_step(
-    config: ModelConfig, params: Params, cache: Cache, token_ids: jax.Array, active: jax.Array | None = None
+    config: ModelConfig,
+    params: Params,
+    cache: Cache,
+    token_ids: jax.Array,
+    active: jax.Array | None = None,
+    *,
+    donate: bool = False,
 ) -> tuple[jax.Array, Cache]:
     """Append one token [batch] to each row, or to the `active` ones. Returns logits [batch, vocab]."""
     valid = jnp.ones(token_ids.shape, bool) if active is None else active
     positions = jnp.broadcast_to(cache.next_positions[:, None], (3, cache.batch, 1))
     embeddings = decoder.embed(params["decoder"], token_ids[:, None])
-    result = decoder.forward(config.decoder, params["decoder"], embeddings, positions, valid[:, None], cache)
+    result = decoder.forward(
+        config.decoder, params["decoder"], embeddings, positions, valid[:, None], cache, donate=donate
+    )
     assert result.cache is not None
     return decoder.head(params["decoder"], result.hidden[:, 0]), result.cache
 
 
-jitted_decode_step = jax.jit(decode_step, static_argnums=0)
-donating_decode_step = jax.jit(decode_step, static_argnums=0, donate_argnames="cache")
+def run_decode_step(
+    config: ModelConfig, params: Params, cache: Cache, token_ids: jax.Array, *, donate: bool
+) -> tuple[jax.Array, Cache]:
+    """`decode_step` as one program, unless the host has to step in for offloaded experts."""
+    if offloaded_experts(params["decoder"]):
+        return decode_step(config, params, cache, token_ids, donate=donate)
+    return (_donating_decode_step if donate else _jitted_decode_step)(config, params, cache, token_ids)
+
+
+_jitted_decode_step = jax.jit(decode_step, static_argnums=0)
+_donating_decode_step = jax.jit(decode_step, static_argnums=0, donate_argnames="cache")
 
 
 def forward(config: ModelConfig, params: Params, inputs: Inputs, taps: Sequence[str] = ()) -> decoder.Forward:

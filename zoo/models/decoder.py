@@ -16,6 +16,7 @@ from zoo.configs.decoder import BlockConfig, DecoderConfig, NormConfig
 from zoo.configs.rope import RopeConfig
 from zoo.errors import InputError
 from zoo.layers.block import Block, LayerState
+from zoo.layers.experts import NO_EXPERT
 from zoo.layers.linear import Embedding, Linear, project
 from zoo.layers.norms import RmsNorm
 from zoo.layers.rope import text_rotation
@@ -23,6 +24,7 @@ from zoo.layers.router import Routing
 from zoo.layers.span import Span, real_first
 from zoo.layers.weights import Params, bind
 from zoo.models.cache import Cache
+from zoo.models.offloaded import OffloadedExperts
 from zoo.models.programs import SHARED_PROGRAMS, Programs
 
 TAPS = ("hidden", "routing")
@@ -81,12 +83,20 @@ def forward(
     (x, additions), span, places, bookkeeping = programs.jit(_begin, static=(0,))(
         config.rope, (embeddings, tuple(additions)), positions, valid, bookkeeping
     )
-    run_block = programs.jit(_apply_block, static=(0, 1), donated=("state",) if donate else ())
+    donated = ("state",) if donate else ()
     states = []
     recorded: dict[str, dict[int, Any]] = {tap: {} for tap in taps}
     for index, block in enumerate(config.blocks):
         state = None if cache is None else cache.layers[index]
-        x, state, routing = run_block(block, config.norm, params["blocks"][index], x, span, state)
+        layer = params["blocks"][index]
+        if isinstance(experts := layer["feed_forward"].get("experts"), OffloadedExperts):
+            rest = {**layer, "feed_forward": {**layer["feed_forward"], "experts": {"gate_up": None, "down": None}}}
+            route = programs.jit(_mix_and_route, static=(0, 1), donated=donated)
+            x, state, routing, request = route(block, config.norm, rest, x, span, state)
+            x = programs.jit(_complete, static=(0, 1))(block, config.norm, rest, x, experts(*request))
+        else:
+            run_block = programs.jit(_apply_block, static=(0, 1), donated=donated)
+            x, state, routing = run_block(block, config.norm, layer, x, span, state)
         if index < len(additions):
             x += additions[index]
         states.append(state)
@@ -133,6 +143,22 @@ def _apply_block(
     config: BlockConfig, norm: NormConfig, params: Params, x: jax.Array, span: Span, state: LayerState | None
 ) -> tuple[jax.Array, LayerState | None, Routing | None]:
     return bind(Block, config, x.shape[-1], norm, params=params)(x, span, state)
+
+
+def _mix_and_route(
+    config: BlockConfig, norm: NormConfig, params: Params, x: jax.Array, span: Span, state: LayerState | None
+) -> tuple[jax.Array, LayerState | None, Routing, tuple[jax.Array, Routing]]:
+    """A layer up to its router. The last result is the experts' input, in which padding asks for no expert."""
+    block = bind(Block, config, x.shape[-1], norm, params=params)
+    x, state = block.mix(x, span, state)
+    routing = block.route(x)
+    assert routing is not None
+    wanted = jnp.where(span.valid(x.shape[1])[..., None], routing.ids, NO_EXPERT)
+    return x, state, routing, (block.feed_forward_norm(x), routing._replace(ids=wanted))
+
+
+def _complete(config: BlockConfig, norm: NormConfig, params: Params, x: jax.Array, routed: jax.Array) -> jax.Array:
+    return bind(Block, config, x.shape[-1], norm, params=params).complete(x, routed)
 
 
 def _finish(norm: NormConfig, params: Params, x: jax.Array, recorded: Any, places: jax.Array) -> tuple[jax.Array, Any]:

@@ -1,0 +1,113 @@
+"""The plan against real arrays and XLA's own accounts, and what it refuses."""
+
+import dataclasses
+import json
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import zoo
+from tests.support.tiny import token_ids
+from zoo.api import memory
+from zoo.checkpoint.source import Source
+from zoo.cli import main
+from zoo.configs.presets import PRESETS
+from zoo.configs.quantization import INT4
+from zoo.families.registry import published_origin
+from zoo.layers.quantized import bytes_of, layout
+from zoo.layers.weights import dtype_of, nest, shape_of, weights_of
+from zoo.models import decoder, footprint
+from zoo.models.cache import empty_cache
+from zoo.models.offloaded import offloaded_experts
+from zoo.models.weights import ModelWeights, quantized_formats
+
+GB = 10**9
+
+
+def write_index(folder, preset):
+    """A checkpoint's config and index, without its weights."""
+    origin = published_origin(PRESETS[preset], jnp.dtype("bfloat16"))
+    (folder / "config.json").write_bytes(origin.files["config.json"])
+    index = {"weight_map": dict.fromkeys(origin.table.by_name(), "absent.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    return folder
+
+
+@pytest.fixture
+def t4(monkeypatch):
+    """The memory of a free Colab runtime."""
+    monkeypatch.setattr(memory, "free_device_bytes", lambda: 15 * GB)
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 12 * GB)
+    for module in ("api.memory", "api.remedies", "generation.steps", "layers.attend", "layers.experts"):
+        monkeypatch.setattr(f"zoo.{module}.on_cpu", lambda: False)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"lm_head_token_ids": [4]}, {"only": "text"}, {"cpu_expert_layers": 2}, {"quantize": "int4"}]
+)
+def test_weights_and_cache_are_exact(hybrid_folder, options):
+    model, workload = zoo.load(hybrid_folder, **options), {"context": 300, "batch": 3}
+    elsewhere = sum(bytes_of(experts.layout) for experts in offloaded_experts(model.params["decoder"]).values())
+    for plan in (zoo.inspect(hybrid_folder, **options, **workload).plan, model.plan(**workload)):
+        assert plan.weights == sum(leaf.nbytes for leaf in jax.tree.leaves(model.params))
+        assert plan.cache == sum(leaf.nbytes for leaf in jax.tree.leaves(model.init_cache(4, 512)))
+        assert (plan.host_weights, plan.fits) == (elsewhere, True)
+
+
+def test_the_expert_cache_counts_on_the_device(hybrid_folder):
+    model = zoo.load(hybrid_folder, disk_experts=True, expert_cache_size=4)
+    model.logits(token_ids(1, 13))
+    held = [experts._held for experts in offloaded_experts(model.params["decoder"]).values()]
+    assert model.plan().weights == bytes_of((model.params, held))
+
+
+@pytest.mark.parametrize("quantize", [None, INT4])
+def test_the_work_space_is_estimated_from_above(quantize):
+    whole, dtype = PRESETS["qwen3.5-35b-a3b"], jnp.dtype("float32")
+    config = dataclasses.replace(whole.decoder, blocks=whole.decoder.blocks[2:4])
+    weights = weights_of(ModelWeights(dataclasses.replace(whole, decoder=config)))
+    formats = quantized_formats(weights, quantize)
+    params = nest({path: layout(shape_of(w), formats.get(path), dtype_of(w, dtype)) for path, w in weights.items()})
+
+    def chunk(params, cache):
+        inputs = jnp.zeros((1, 512, config.width)), jnp.zeros((3, 1, 512), int), jnp.ones((1, 512), bool)
+        return decoder.forward(config, params, *jax.lax.optimization_barrier(inputs), cache)
+
+    lowered = jax.jit(chunk, donate_argnums=1).lower(params["decoder"], empty_cache.eval_shape(config, 1, 2048, dtype))
+    needed = lowered.compile().memory_analysis().temp_size_in_bytes
+    assert needed < footprint.decoder_work(config, 1, 512, 2048, dtype, quantize is not None) < 4 * needed
+
+
+def test_most_rows(hybrid, monkeypatch):
+    plan = hybrid.plan(context=8192, batch=64, pixels=64**2)
+    for spare, rows in ((0, 64), (-1, 32), (-plan.total, 0)):
+        monkeypatch.setattr(memory, "free_device_bytes", lambda spare=spare: plan.total - plan.weights + spare)
+        assert hybrid.plan(context=8192, pixels=64**2).most_rows == rows
+
+
+def test_a_large_model_is_refused_before_any_weight_is_fetched(tmp_path, t4, monkeypatch):
+    folder, fetched = write_index(tmp_path, "qwen3.5-35b-a3b"), []
+    monkeypatch.setattr(Source, "fetch", lambda self, names: fetched.append(names))
+    with pytest.raises(zoo.MemoryPlanError, match=r"(?s)of 15\.00 GB.*does NOT fit.*weights 70\.2\d GB") as refusal:
+        zoo.load(folder, dtype="float16")
+    assert not fetched
+    # Only the disk has room for the experts: 18 GB of them do not fit this host.
+    (remedy,) = [line.strip() for line in str(refusal.value).splitlines() if line.startswith("  ")]
+    assert remedy == "disk_experts=True, expert_cache_size=16"
+    assert zoo.inspect(folder, dtype="float16", disk_experts=True, expert_cache_size=16).plan.fits
+    with pytest.raises(zoo.CheckpointError, match=r"absent\.safetensors"):
+        zoo.load(folder, check_memory=False)
+
+
+def test_inspect_shows_the_plan_and_each_remedy_fits(tmp_path, t4, capsys):
+    folder = write_index(tmp_path, "qwen3-4b")
+    assert zoo.inspect(folder, dtype="float16").plan.fits
+    report = zoo.inspect(folder, dtype="float16", context=32768, batch=2)
+    assert report.remedies == ("batch=1", 'quantize="int4"')
+    assert zoo.inspect(folder, dtype="float16", context=32768, batch=2, quantize="int4").plan.fits
+    assert main(["inspect", str(folder), "--dtype", "float16", "--context", "32768", "--batch", "2"]) == 0
+    assert capsys.readouterr().out == f"{report}\n"
+    assert "for 2 x 32,768 tokens: does NOT fit" in str(report) and "fits with   batch=1" in str(report)
+    with pytest.raises(zoo.InputError, match="context must be a whole number"):
+        zoo.inspect(folder, context=0)

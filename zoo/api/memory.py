@@ -1,0 +1,168 @@
+"""The memory plan: what a model will need for a workload, against what the allocator has."""
+
+import contextlib
+import dataclasses
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import psutil
+
+from zoo.api.options import positive_integer
+from zoo.configs.model import ModelConfig
+from zoo.generation.steps import default_chunk
+from zoo.inputs.buckets import capacity_bucket, length_bucket, patch_bucket, power_of_two
+from zoo.layers.kernels.dispatch import on_cpu, target_device
+from zoo.layers.quantized import bytes_of, formats_in
+from zoo.layers.weights import Path
+from zoo.models import footprint
+from zoo.offload.options import Offload
+
+_DEFAULT_CONTEXT, _DEFAULT_PIXELS, _MOST_ROWS = 2048, 1024**2, 1024
+# For the libraries' own work spaces and for tuning kernels, which XLA does in the same pool.
+_ACCELERATOR_RESERVE = 2**29
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """`batch` rows of `context` tokens each, prompt and reply together, with pictures of at most `pixels`."""
+
+    context: int
+    batch: int
+    pixels: int
+
+    @classmethod
+    def of(
+        cls, config: ModelConfig, context: int | None = None, batch: int = 1, pixels: int | None = None
+    ) -> "Workload":
+        context = min(_DEFAULT_CONTEXT, config.decoder.context_length) if context is None else context
+        sizes = {"context": context, "batch": batch, "pixels": _DEFAULT_PIXELS if pixels is None else pixels}
+        return cls(**{name: positive_integer(name, size) for name, size in sizes.items()})
+
+
+@dataclasses.dataclass(frozen=True)
+class Holding:
+    """The bytes of a model's weights in each place, and which of its parts it has."""
+
+    config: ModelConfig
+    dtype: jnp.dtype
+    device: int
+    host: int
+    disk: int
+    parts: frozenset[str | int]
+    quantized: bool
+
+    @classmethod
+    def of(cls, config: ModelConfig, dtype: jnp.dtype, layouts: Mapping[Path, Any], offload: Offload) -> "Holding":
+        device = host = disk = 0
+        for path, described in layouts.items():
+            size, home = bytes_of(described), offload.home_of(int(path[2])) if "experts" in path else "device"
+            if home == "cache":
+                moe: Any = config.decoder.blocks[int(path[2])].feed_forward
+                device += size * offload.slots_for(moe) // moe.experts
+            device += size * (home == "device")
+            host += size * (home == "cpu" or (home == "cache" and offload.pin_experts))
+            disk += size * (home == "cache" and not offload.pin_experts)
+        parts = frozenset(path[0] for path in layouts)
+        return cls(config, dtype, device, host, disk, parts, bool(formats_in(list(layouts.values()))))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class MemoryPlan:
+    """In bytes. `weights` and `cache` are exact, and `work` is an estimate from above.
+
+    `available` and `host_available` are what is free, plus whatever the model already holds there.
+    """
+
+    holding: Holding
+    workload: Workload
+    available: int
+    host_available: int
+
+    @classmethod
+    def make(cls, holding: Holding, workload: Workload, *, loaded: bool = False) -> "MemoryPlan":
+        host = free_host_bytes() + loaded * (holding.host + on_cpu() * holding.device)
+        free = free_device_bytes()
+        return cls(holding, workload, host - holding.host if free is None else free + loaded * holding.device, host)
+
+    @property
+    def weights(self) -> int:
+        return self.holding.device
+
+    @property
+    def host_weights(self) -> int:
+        return self.holding.host
+
+    @property
+    def cache(self) -> int:
+        if "decoder" not in self.holding.parts:
+            return 0
+        return footprint.cache_bytes(self.holding.config.decoder, *self._cache_shape, self.holding.dtype)
+
+    @property
+    def work(self) -> int:
+        holding, (batch, capacity), largest = self.holding, self._cache_shape, 0
+        if "decoder" in holding.parts:
+            chunk = min(default_chunk(batch), length_bucket(self.workload.context))
+            config = holding.config.decoder
+            largest = footprint.decoder_work(config, batch, chunk, capacity, holding.dtype, holding.quantized)
+        if "tower" in holding.parts and (tower := holding.config.vision):
+            patches = patch_bucket(self.workload.pixels // tower.patch_size**2, tower.patches_per_token)
+            largest = max(largest, footprint.tower_work(tower, patches))
+        return largest + (0 if on_cpu() else _ACCELERATOR_RESERVE)
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.work
+
+    @property
+    def fits(self) -> bool:
+        return self.host_weights <= self.host_available and self.weights < self.available >= self.total
+
+    @property
+    def most_rows(self) -> int:
+        """The largest batch of this context that fits: a power of two up to 1,024, or 0."""
+        batches = (1 << bits for bits in reversed(range(_MOST_ROWS.bit_length())))
+        return next((batch for batch in batches if self.for_workload(batch=batch).fits), 0)
+
+    def for_workload(self, **changes: int) -> "MemoryPlan":
+        return dataclasses.replace(self, workload=dataclasses.replace(self.workload, **changes))
+
+    def __repr__(self) -> str:
+        load = self.workload
+        pictures = f" and pictures of {load.pixels:,} pixels" if "tower" in self.holding.parts else ""
+        lines = [
+            f"{_size(self.total)} of {_size(max(self.available, 0))} on the {target_device().device_kind}, "
+            f"for {load.batch} x {load.context:,} tokens{pictures}: {'fits' if self.fits else 'does NOT fit'}",
+            f"weights {_size(self.weights)}, cache {_size(self.cache)}, work space about {_size(self.work)}",
+        ]
+        if self.host_weights:
+            lines.append(f"experts in host memory {_size(self.host_weights)} of {_size(self.host_available)}")
+        if self.holding.disk:
+            lines.append(f"experts left on disk {_size(self.holding.disk)}")
+        return "\n".join(lines)
+
+    @property
+    def _cache_shape(self) -> tuple[int, int]:
+        return power_of_two(self.workload.batch), capacity_bucket(self.workload.context)
+
+
+def free_device_bytes() -> int | None:
+    """None if the device has no allocator of its own, as a CPU has not."""
+    stats = target_device().memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else None
+
+
+def free_host_bytes() -> int:
+    free = psutil.virtual_memory().available + psutil.swap_memory().free
+    # A container's limit is not in those figures.
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limit = int(pathlib.Path("/sys/fs/cgroup", file).read_text())
+            free = min(free, limit - psutil.Process().memory_info().rss)
+    return int(free)
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"

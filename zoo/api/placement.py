@@ -1,0 +1,127 @@
+"""How a model's weights are held and where, and reading them into that form."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from zoo.checkpoint.names import NameTable
+from zoo.checkpoint.read import WeightReader, read_each
+from zoo.checkpoint.tensors import MappedFiles, StoredTensor
+from zoo.configs.decoder import DecoderConfig, MoeConfig
+from zoo.configs.quantization import INT4, INT8, Format
+from zoo.errors import InputError
+from zoo.layers.kernels.dispatch import target_device
+from zoo.layers.quantized import Stacked, layout
+from zoo.layers.weights import Params, Path, dtype_of, nest, shape_of
+from zoo.models.weights import quantized_formats
+from zoo.offload.cached import CachedExperts
+from zoo.offload.on_cpu import CpuExperts, cpu_device
+from zoo.offload.options import Offload
+from zoo.offload.stores import DiskStore, PinnedStore
+
+_EMBEDDING, _HEAD = (("decoder", part, "weight") for part in ("embedding", "head"))
+_BANKS = ("gate_up", "down")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Placement:
+    """The weights of `table`, as `load` is asked to hold them. `head_rows` keeps only those rows of the head."""
+
+    config: DecoderConfig
+    table: NameTable
+    dtype: jnp.dtype
+    quantize: Format | None
+    offload: Offload
+    head_rows: list[int] | None
+
+    @functools.cached_property
+    def stored_formats(self) -> dict[Path, set[Format | None]]:
+        return {path: {entry.format for entry in entries} for path, entries in self.table.entries.items()}
+
+    @functools.cached_property
+    def targets(self) -> dict[Path, Format]:
+        """The weights that `quantize` applies to. It leaves none in FP8, so that a saved copy has one scheme."""
+        if self.quantize is None:
+            return {}
+        if self.quantize == INT8 and any(INT4 in formats for formats in self.stored_formats.values()):
+            raise InputError('this checkpoint is int4, so quantize="int8" would only make it larger')
+        already = {path: INT8 for path, formats in self.stored_formats.items() if formats != {None}}
+        return already | quantized_formats(self.table.weights, self.quantize)
+
+    @functools.cached_property
+    def offloaded(self) -> dict[Path, tuple[int, MoeConfig]]:
+        """The layer and the config of each module of experts that leaves the device."""
+        found = {}
+        for index, block in enumerate(self.config.blocks):
+            path: Path = "decoder", "blocks", index, "feed_forward", "experts"
+            if (*path, "down") in self.table.weights and self.offload.home_of(index) != "device":
+                assert isinstance(block.feed_forward, MoeConfig)
+                found[path] = index, block.feed_forward
+        return found
+
+    def layouts(self) -> dict[Path, Any]:
+        """A description of each weight as it will be held."""
+        described = {path: self._layout(path) for path in self.table.weights}
+        if self.head_rows is not None:
+            rows = np.asarray(self.head_rows)
+            described[_HEAD] = jax.eval_shape(lambda head: head[rows], described[self._head_source])
+        return described
+
+    def read(self, tensors: Mapping[str, StoredTensor], progress: bool | None) -> Params:
+        reader = WeightReader(self.table, tensors, self.dtype, self.targets)
+        resident = [path for path in self.table.weights if path[:-1] not in self.offloaded]
+        jobs: dict[Path, Callable[[], Any]] = {path: functools.partial(reader.whole, path) for path in resident}
+        if self.head_rows is not None:
+            # Any token can still come in, so a tied embedding stays whole and the head is a copy of its rows.
+            jobs[_HEAD] = functools.partial(self._read_head, reader)
+        disk = self._disk_reader(reader)
+        workers = self.offload.disk_expert_read_threads
+        threads = ThreadPoolExecutor(workers, thread_name_prefix="zoo-experts") if workers > 1 else None
+        for path, (index, moe) in self.offloaded.items():
+            if self.offload.home_of(index) == "cpu":
+                jobs[path] = functools.partial(_read_cpu_experts, reader, path, moe)
+            else:
+                jobs[path] = functools.partial(self._open_cache, disk, path, moe, threads)
+        return nest(read_each(reader, jobs, progress))
+
+    @property
+    def _head_source(self) -> Path:
+        return _HEAD if _HEAD in self.table.weights else _EMBEDDING
+
+    def _layout(self, path: Path) -> Any:
+        weight = self.table.weights[path]
+        (rows, *rest), dtype = shape_of(weight), dtype_of(weight, self.dtype)
+        if path in self.targets or len(self.stored_formats[path]) == 1:
+            return layout((rows, *rest), self.targets.get(path, next(iter(self.stored_formats[path]))), dtype)
+        return Stacked(tuple(layout((len(run), *rest), format, dtype) for run, format in self.table.runs(path).items()))
+
+    def _read_head(self, reader: WeightReader) -> Any:
+        rows = np.asarray(self.head_rows)
+        return reader.whole(self._head_source, lambda read, whole: jax.device_put(read(whole)[rows]))
+
+    def _disk_reader(self, reader: WeightReader) -> WeightReader:
+        # Pinning reads each expert once, and mapped pages would only count against the process.
+        if not self.offload.disk_experts or self.offload.pin_experts:
+            return reader
+        return WeightReader(self.table, reader.tensors, self.dtype, self.targets, MappedFiles(reader.tensors.values()))
+
+    def _open_cache(
+        self, reader: WeightReader, path: Path, moe: MoeConfig, threads: ThreadPoolExecutor | None
+    ) -> CachedExperts:
+        described = {name: self._layout((*path, name)) for name in _BANKS}
+        disk = DiskStore(reader, path, described, threads)
+        store = PinnedStore(disk, described, target_device()) if self.offload.pin_experts else disk
+        return CachedExperts(moe, described, store, self.offload.slots_for(moe))
+
+
+def _read_cpu_experts(reader: WeightReader, path: Path, moe: MoeConfig) -> CpuExperts:
+    def place(read: Callable[[range], Any], experts: range) -> Any:
+        return jax.block_until_ready(jax.device_put(read(experts), cpu_device()))
+
+    return CpuExperts({name: reader.whole((*path, name), place) for name in _BANKS}, moe.limit)

@@ -1,0 +1,88 @@
+"""For a model that does not fit: the changes to `load` under which it would."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax.numpy as jnp
+
+from zoo.api.memory import Holding, MemoryPlan
+from zoo.api.placement import Placement
+from zoo.configs.quantization import INT4, QUANTIZE_OPTIONS
+from zoo.errors import MemoryPlanError
+from zoo.layers.kernels.dispatch import cuda_generation, on_cpu
+
+_MOST_SHOWN = 6
+
+
+def check_fit(name: str, placement: Placement, plan: MemoryPlan) -> None:
+    if plan.fits:
+        return
+    options = [f"  {line}" for line in remedies(placement, plan)]
+    lines = [f"{name} needs {plan}", *(["It would fit with any of:"] if options else []), *options]
+    if cuda_generation() and not any(f"XLA_{part}CLIENT_MEM_FRACTION" in os.environ for part in ("", "PYTHON_")):
+        lines.append("JAX takes 75% of a GPU unless XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 is set before it starts.")
+    raise MemoryPlanError("\n".join([*lines, "check_memory=False loads it anyway."]))
+
+
+def remedies(placement: Placement, plan: MemoryPlan) -> list[str]:
+    """Arguments that would each make it fit, roughly from the least to the most costly in speed or quality."""
+    found = [_spelled(changes) for changes in _smaller_workloads(plan) if plan.for_workload(**changes).fits][:1]
+    encodings = [(changes, other, other.layouts()) for changes, other in _encodings(placement)]
+    unfit = []
+    for changes, other, layouts in encodings:
+        if _fits(plan, other, layouts):
+            found.append(_spelled(changes))
+        else:
+            unfit.append((changes, other, layouts))
+    for offloads in _offloads(placement):
+        for changes, other, layouts in unfit:
+            if moved := next((moved for moved in offloads if _fits(plan, other, layouts, **moved)), None):
+                found.append(_spelled(changes | moved))
+                break
+    return found[:_MOST_SHOWN]
+
+
+def _fits(plan: MemoryPlan, placement: Placement, layouts: Any, **offload: Any) -> bool:
+    moved = dataclasses.replace(placement.offload, **offload)
+    holding = Holding.of(plan.holding.config, placement.dtype, layouts, moved)
+    # On a CPU, what is on the host takes from the same memory.
+    available = plan.available + on_cpu() * (plan.holding.host - holding.host)
+    return dataclasses.replace(plan, holding=holding, available=available).fits
+
+
+def _smaller_workloads(plan: MemoryPlan) -> Iterator[dict[str, int]]:
+    for name, least in (("batch", 1), ("context", 256), ("pixels", 256**2)):
+        size = getattr(plan.workload, name)
+        while (size := size // 2) >= least:
+            yield {name: size}
+
+
+def _encodings(placement: Placement) -> Iterator[tuple[dict[str, Any], Placement]]:
+    yield {}, placement
+    if placement.dtype == jnp.float32:
+        yield {"dtype": "bfloat16"}, dataclasses.replace(placement, dtype=jnp.dtype("bfloat16"))
+    if placement.quantize != INT4 and not any(INT4 in formats for formats in placement.stored_formats.values()):
+        for name, format in QUANTIZE_OPTIONS.items():
+            if format != placement.quantize:
+                yield {"quantize": name}, dataclasses.replace(placement, quantize=format)
+
+
+def _offloads(placement: Placement) -> Iterable[list[dict[str, Any]]]:
+    """Each way to offload, from its lightest setting on."""
+    routed = [block.feed_forward for block in placement.config.blocks if hasattr(block.feed_forward, "top_k")]
+    if not routed:
+        return []
+    least, most = (max(getattr(moe, name) for moe in routed) for name in ("top_k", "experts"))
+    sizes = [*(most >> bits for bits in range(1, most.bit_length()) if most >> bits > least), least]
+    pinned, on_disk = (
+        [{"disk_experts": True, **pinning, "expert_cache_size": size} for size in sizes]
+        for pinning in ({"pin_experts": True}, {"pin_experts": False} if placement.offload.pin_experts else {})
+    )
+    layers = [{"cpu_expert_layers": count + 1} for count in range(len(placement.config.blocks))]
+    return [on_disk] if on_cpu() else [pinned, layers, on_disk]
+
+
+def _spelled(arguments: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in arguments.items())

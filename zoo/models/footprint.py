@@ -1,0 +1,50 @@
+"""The device memory that a model needs besides its weights."""
+
+import math
+
+import jax.numpy as jnp
+
+from zoo.configs.decoder import AttentionConfig, BlockConfig, DecoderConfig, LatentAttentionConfig, MoeConfig
+from zoo.configs.vision import VisionConfig
+from zoo.layers import attend, experts
+from zoo.layers.block import Block
+from zoo.layers.quantized import bytes_of
+from zoo.layers.weights import shape_of, weights_of
+from zoo.models.cache import empty_cache
+
+# Float32 copies that XLA keeps of a projection's results, of attention scores, and of logits while sampling.
+_RESULT_COPIES, _SCORE_COPIES, _LOGIT_COPIES = 3, 2, 8
+
+
+def cache_bytes(config: DecoderConfig, batch: int, capacity: int, dtype: jnp.dtype) -> int:
+    return bytes_of(empty_cache.eval_shape(config, batch, capacity, dtype))
+
+
+def decoder_work(config: DecoderConfig, batch: int, chunk: int, capacity: int, dtype: jnp.dtype, widens: bool) -> int:
+    """An estimate for prefilling `chunk` tokens in each row, and for sampling. `widens` is for quantised weights."""
+    layers = (_layer_work(config, block, batch * chunk, capacity, dtype, widens) for block in set(config.blocks))
+    head = config.head_rows * (4 * batch * _LOGIT_COPIES + widens * (batch > 1) * config.width * dtype.itemsize)
+    return max((head, *layers))
+
+
+def tower_work(config: VisionConfig, patches: int) -> int:
+    """An estimate for one picture."""
+    pixel_values = config.temporal_patch_size * config.patch_size**2 * 3
+    results = patches * (pixel_values + 4 * config.width + config.mlp_width) * _RESULT_COPIES
+    return 4 * (results + attend.scores_held(patches * config.heads, patches) * _SCORE_COPIES)
+
+
+def _layer_work(
+    config: DecoderConfig, block: BlockConfig, tokens: int, capacity: int, dtype: jnp.dtype, widens: bool
+) -> int:
+    shapes = [shape_of(w) for w in weights_of(Block(block, config.width, config.norm)).values() if w.quantizable]
+    results = 4 * tokens * sum(shape[0] for shape in shapes if len(shape) == 2) * _RESULT_COPIES
+    mixing = feeding = 0
+    if isinstance(mixer := block.mixer, AttentionConfig | LatentAttentionConfig):
+        mixing = 4 * attend.scores_held(tokens * mixer.heads, capacity) * _SCORE_COPIES
+    if isinstance(mixer, LatentAttentionConfig):
+        mixing += 2 * capacity * mixer.heads * (mixer.key_dim + mixer.value_dim) * dtype.itemsize
+    if isinstance(moe := block.feed_forward, MoeConfig):
+        feeding = experts.work_bytes(moe, config.width, tokens, dtype)
+    # The mixer's work space is free again when the experts run.
+    return results + max(mixing, feeding) + widens * max(map(math.prod, shapes)) * dtype.itemsize
