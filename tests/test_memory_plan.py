@@ -1,5 +1,6 @@
 """The plan against real arrays and XLA's own accounts, and what it refuses."""
 
+import ast
 import dataclasses
 import json
 
@@ -32,6 +33,10 @@ def write_index(folder, preset):
     index = {"weight_map": dict.fromkeys(origin.table.by_name(), "absent.safetensors")}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
+
+
+def arguments(text):
+    return {word.arg: word.value.value for word in ast.parse(f"f({text})").body[0].value.keywords}
 
 
 @pytest.fixture
@@ -92,10 +97,11 @@ def test_a_large_model_is_refused_before_any_weight_is_fetched(tmp_path, t4, mon
     with pytest.raises(zoo.MemoryPlanError, match=r"(?s)of 15\.00 GB.*does NOT fit.*weights 70\.2\d GB") as refusal:
         zoo.load(folder, dtype="float16")
     assert not fetched
-    # Only the disk has room for the experts: 18 GB of them do not fit this host.
-    (remedy,) = [line.strip() for line in str(refusal.value).splitlines() if line.startswith("  ")]
-    assert remedy == "disk_experts=True, expert_cache_size=16"
-    assert zoo.inspect(folder, dtype="float16", disk_experts=True, expert_cache_size=16).plan.fits
+    remedies = [arguments(line) for line in str(refusal.value).splitlines() if line.startswith("  ")]
+    assert all(zoo.inspect(folder, dtype="float16", **remedy).plan.fits for remedy in remedies)
+    # The experts do not fit this host even in int4, so only some can move there, or all stay on disk.
+    assert not any("pin_experts" in remedy for remedy in remedies)
+    assert {"disk_experts": True, "expert_cache_size": 16} in remedies and "cpu_expert_layers" in remedies[0]
     with pytest.raises(zoo.CheckpointError, match=r"absent\.safetensors"):
         zoo.load(folder, check_memory=False)
 
@@ -103,11 +109,12 @@ def test_a_large_model_is_refused_before_any_weight_is_fetched(tmp_path, t4, mon
 def test_inspect_shows_the_plan_and_each_remedy_fits(tmp_path, t4, capsys):
     folder = write_index(tmp_path, "qwen3-4b")
     assert zoo.inspect(folder, dtype="float16").plan.fits
-    report = zoo.inspect(folder, dtype="float16", context=32768, batch=2)
-    assert report.remedies == ("batch=1", 'quantize="int4"')
-    assert zoo.inspect(folder, dtype="float16", context=32768, batch=2, quantize="int4").plan.fits
-    assert main(["inspect", str(folder), "--dtype", "float16", "--context", "32768", "--batch", "2"]) == 0
+    workload = {"dtype": "float16", "context": 16384, "batch": 2}
+    report = zoo.inspect(folder, **workload)
+    assert report.remedies == ("batch=1", 'quantize="int8"', 'quantize="int4"')
+    assert all(zoo.inspect(folder, **workload | arguments(remedy)).plan.fits for remedy in report.remedies)
+    assert main(["inspect", str(folder), "--dtype", "float16", "--context", "16384", "--batch", "2"]) == 0
     assert capsys.readouterr().out == f"{report}\n"
-    assert "for 2 x 32,768 tokens: does NOT fit" in str(report) and "fits with   batch=1" in str(report)
+    assert "for 2 x 16,384 tokens: does NOT fit" in str(report) and "fits with   batch=1" in str(report)
     with pytest.raises(zoo.InputError, match="context must be a whole number"):
         zoo.inspect(folder, context=0)

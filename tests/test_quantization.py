@@ -1,6 +1,5 @@
 """int8 and int4. A quantised model must equal the float model that has its rounded weights."""
 
-import dataclasses
 import json
 
 import jax
@@ -11,7 +10,7 @@ import pytest
 import zoo
 from tests.support.compare import assert_close, compilations
 from tests.support.stored import read_tensors, with_tensors
-from tests.support.tiny import DENSE, edit_json, token_ids, write_checkpoint
+from tests.support.tiny import DENSE, edit_json, token_ids, widened, write_checkpoint
 from zoo.checkpoint import read
 from zoo.configs.quantization import INT4, INT8, Format
 from zoo.layers.experts import apply_by_tiles, apply_per_token
@@ -23,11 +22,6 @@ IDS = token_ids(1, 13)
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
-
-
-def widened(model):
-    widen = jax.jit(lambda params: jax.tree.map(dense, params, is_leaf=lambda node: isinstance(node, Quantized)))
-    return dataclasses.replace(model, params=widen(model.params))
 
 
 def same(one, other):

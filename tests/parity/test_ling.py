@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 import zoo
 from tests.support.compare import assert_close, relative_error
-from tests.support.tiny import picture, token_ids
+from tests.support.tiny import picture, token_ids, widened
 from tests.support.tokenizer import IMAGE_PAD, VIDEO_PAD, VISION_END, VISION_START
 from zoo.configs.presets import PRESETS
 from zoo.errors import CheckpointError, ConfigError, InputError
@@ -59,9 +59,9 @@ def seeing(tmp_path_factory):
     return reference.Saved(peer, folder, zoo.load(folder, dtype="float32"))
 
 
-def two_layers(folder, dtype="float32"):
+def two_layers(folder, dtype="float32", **options):
     """One layer of each kind, which halves the compiling for every new shape."""
-    return zoo.load(folder, dtype=dtype, overrides={"num_hidden_layers": 2})
+    return zoo.load(folder, dtype=dtype, overrides={"num_hidden_layers": 2}, **options)
 
 
 def peer_logits(peer):
@@ -298,6 +298,11 @@ def test_gradients_equal_the_reference(text_only):
     assert_close(ours["decoder"]["embedding"]["weight"], peer.model.embed_tokens.weight.grad.numpy())
     assert_close(blocks[0]["mixer"]["step_bias"], layers[0].self_attn.forget_gate.dt_bias.grad.numpy())
     assert_close(blocks[1]["feed_forward"]["router"]["weight"], layers[1].mlp.gate.weight.grad.numpy())
+
+
+def test_int8_in_latent_attention_and_kda(seeing):
+    model = two_layers(seeing.folder, quantize="int8")
+    assert_close(model.logits(IDS[:, :9]), widened(model).logits(IDS[:, :9]))
 
 
 def test_bfloat16(seeing):

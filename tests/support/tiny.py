@@ -20,6 +20,7 @@ from zoo.configs.decoder import (
 from zoo.configs.model import MediaTokens, ModelConfig
 from zoo.configs.rope import RopeConfig
 from zoo.configs.vision import VisionConfig
+from zoo.layers.quantized import Quantized, dense
 
 VOCAB = 277
 MEDIA_TOKENS = MediaTokens(tokenizer.IMAGE_PAD, tokenizer.VIDEO_PAD, tokenizer.VISION_START, tokenizer.VISION_END)
@@ -75,3 +76,9 @@ def token_ids(*shape, seed=0):
 
 def picture(width, height, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
+
+
+def widened(model):
+    """The float model that has a quantised one's rounded weights."""
+    widen = jax.jit(lambda params: jax.tree.map(dense, params, is_leaf=lambda node: isinstance(node, Quantized)))
+    return dataclasses.replace(model, params=widen(model.params))

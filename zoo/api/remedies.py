@@ -13,8 +13,6 @@ from zoo.configs.quantization import INT4, QUANTIZE_OPTIONS
 from zoo.errors import MemoryPlanError
 from zoo.layers.kernels.dispatch import cuda_generation, on_cpu
 
-_MOST_SHOWN = 6
-
 
 def check_fit(name: str, placement: Placement, plan: MemoryPlan) -> None:
     if plan.fits:
@@ -37,11 +35,11 @@ def remedies(placement: Placement, plan: MemoryPlan) -> list[str]:
         else:
             unfit.append((changes, other, layouts))
     for offloads in _offloads(placement):
-        for changes, other, layouts in unfit:
+        # Unchanged weights keep the results, and the smallest are the fastest to move.
+        for changes, other, layouts in unfit[:1] + unfit[1:][-1:]:
             if moved := next((moved for moved in offloads if _fits(plan, other, layouts, **moved)), None):
                 found.append(_spelled(changes | moved))
-                break
-    return found[:_MOST_SHOWN]
+    return found
 
 
 def _fits(plan: MemoryPlan, placement: Placement, layouts: Any, **offload: Any) -> bool:

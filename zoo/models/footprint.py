@@ -8,6 +8,7 @@ from zoo.configs.decoder import AttentionConfig, BlockConfig, DecoderConfig, Lat
 from zoo.configs.vision import VisionConfig
 from zoo.layers import attend, experts
 from zoo.layers.block import Block
+from zoo.layers.kernels import mosaic
 from zoo.layers.quantized import bytes_of
 from zoo.layers.weights import shape_of, weights_of
 from zoo.models.cache import empty_cache
@@ -46,5 +47,7 @@ def _layer_work(
         mixing += 2 * capacity * mixer.heads * (mixer.key_dim + mixer.value_dim) * dtype.itemsize
     if isinstance(moe := block.feed_forward, MoeConfig):
         feeding = experts.work_bytes(moe, config.width, tokens, dtype)
+    # Only the Hopper kernel widens a whole bank of experts at once.
+    widest = max(math.prod(shape if mosaic.available(dtype) else shape[-2:]) for shape in shapes)
     # The mixer's work space is free again when the experts run.
-    return results + max(mixing, feeding) + widens * max(map(math.prod, shapes)) * dtype.itemsize
+    return results + max(mixing, feeding) + widens * widest * dtype.itemsize
