@@ -1,0 +1,47 @@
+"""Quantised weights and offloaded experts, where the device and the host are really apart."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import zoo
+from tests.gpu.test_kernels import ROUNDING, expert_operands, normal
+from tests.support.compare import assert_close
+from tests.support.tiny import HYBRID, token_ids
+from zoo.configs.quantization import INT4, INT8, Format
+from zoo.layers.experts import apply_by_tiles, apply_per_token
+from zoo.layers.quantized import Quantized, dense, quantize
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("format", [INT8, INT4, Format("fp8", 128)], ids=lambda format: format.kind)
+def test_quantised_experts(format):
+    def held(bank):
+        if format.kind != "fp8":
+            return quantize(bank, format, bank.dtype)
+        scales = 1 + normal(7, *bank.shape[:2], bank.shape[2] // 128, scale=0.2, dtype=jnp.float32)
+        return Quantized(bank.astype(jnp.float8_e4m3fn), scales, format, bank.shape[2], bank.dtype)
+
+    x, ids, weights, *banks = expert_operands(37, 20)
+    banks = [held(bank) for bank in banks]
+    wide = [jax.jit(dense, static_argnums=1)(bank, jnp.float32) for bank in banks]
+    expected = jax.jit(apply_per_token)(x.astype(jnp.float32), ids, weights, *wide)
+    for apply in (apply_per_token, apply_by_tiles):
+        assert_close(jax.jit(apply)(x, ids, weights, *banks), expected, ROUNDING)
+
+
+def test_offloaded_experts_equal_resident_ones(tmp_path):
+    config = dataclasses.replace(HYBRID.decoder, blocks=HYBRID.decoder.blocks[1:2] * 2)
+    resident = zoo.random(dataclasses.replace(HYBRID, decoder=config), dtype="float32", quantize="int4")
+    resident.save(tmp_path)
+    ids = token_ids(1, 13)
+    for pinned in (False, True):
+        options = {"disk_experts": True, "expert_cache_size": 4, "pin_experts": pinned}
+        model = zoo.load(tmp_path, dtype="float32", cpu_expert_layers=1, **options)
+        on_cpu = model.params["decoder"]["blocks"][0]["feed_forward"]["experts"].layout
+        assert {device.platform for leaf in jax.tree.leaves(on_cpu) for device in leaf.devices()} == {"cpu"}
+        assert_close(np.asarray(model.logits(ids)), resident.logits(ids))
