@@ -76,7 +76,9 @@ class Placement:
     def read(self, tensors: Mapping[str, StoredTensor], progress: bool | None) -> Params:
         reader = WeightReader(self.table, tensors, self.dtype, self.targets)
         resident = [path for path in self.table.weights if path[:-1] not in self.offloaded]
-        jobs: dict[Path, Callable[[], Any]] = {path: functools.partial(reader.whole, path) for path in resident}
+        # What comes from pinned memory is committed to the device, and a mix would compile every layer twice.
+        place = functools.partial(_place_on, target_device() if self.offload.pin_experts else None)
+        jobs: dict[Path, Callable[[], Any]] = {path: functools.partial(reader.whole, path, place) for path in resident}
         if self.head_rows is not None:
             # Any token can still come in, so a tied embedding stays whole and the head is a copy of its rows.
             jobs[_HEAD] = functools.partial(self._read_head, reader)
@@ -120,8 +122,10 @@ class Placement:
         return CachedExperts(moe, described, store, self.offload.slots_for(moe))
 
 
-def _read_cpu_experts(reader: WeightReader, path: Path, moe: MoeConfig) -> CpuExperts:
-    def place(read: Callable[[range], Any], experts: range) -> Any:
-        return jax.block_until_ready(jax.device_put(read(experts), cpu_device()))
+def _place_on(device: Any, read: Callable[[range], Any], rows: range) -> Any:
+    return jax.block_until_ready(jax.device_put(read(rows), device))
 
+
+def _read_cpu_experts(reader: WeightReader, path: Path, moe: MoeConfig) -> CpuExperts:
+    place = functools.partial(_place_on, cpu_device())
     return CpuExperts({name: reader.whole((*path, name), place) for name in _BANKS}, moe.limit)
