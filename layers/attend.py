@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from zoo.layers.kernels import cudnn_attention
+from zoo.layers.kernels import cudnn_attention, tpu
 from zoo.layers.kernels.dispatch import on_cpu, with_gradient_of
 from zoo.layers.linear import contract
+from zoo.layers.mesh import per_head_share
 
 # Scores held at once. A CPU does best when they stay in its cache; an accelerator needs large steps.
 _CPU_SCORES, _ACCELERATOR_SCORES = 2**22, 2**27
@@ -37,9 +38,10 @@ def attend(
     """
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
     run = functools.partial(plain_attend, window=window, scale=scale)
-    if cudnn_attention.supports(queries, values):
+    if cudnn_attention.supports(queries, values) or tpu.supports_attention(queries, values):
         run = with_gradient_of(run, functools.partial(_fused_attend, window=window, scale=scale))  # type: ignore[assignment]
-    return run(queries, keys.astype(queries.dtype), values.astype(queries.dtype), key_counts, query_starts)
+    operands = queries, keys.astype(queries.dtype), values.astype(queries.dtype), key_counts, query_starts
+    return per_head_share(run, operands, keys.shape[2], (2, 2, 2, None, None), 2)
 
 
 def scores_held(query_heads: int, keys: int) -> int:
@@ -128,17 +130,21 @@ def _fused_attend(
     window: int | None,
     scale: float,
 ) -> jax.Array:
-    if query_starts is None:
+    on_tpu = tpu.supports_attention(queries, values)
+    if query_starts is None and not on_tpu:
         return cudnn_attention.attend(queries, keys, values, key_counts, None, scale)
     batch, key_length = keys.shape[:2]
 
     def attend_block(block: jax.Array, first: jax.Array | int) -> jax.Array:
-        # cuDNN's own causal mask cannot start at a position that is data, so it gets an explicit one.
+        # A kernel's own causal mask cannot start at a position that is data, so it gets an explicit one.
         visible = _visible(key_counts, query_starts, first + jnp.arange(block.shape[1]), jnp.arange(key_length), window)
+        if on_tpu:
+            return tpu.attend(block, keys, values, jnp.broadcast_to(visible, (*block.shape[:2], key_length)), scale)
+        assert query_starts is not None
         reached = jnp.minimum(key_counts, query_starts + first + block.shape[1])
         return cudnn_attention.attend(block, keys, values, reached, visible, scale)
 
-    return _by_query_blocks(attend_block, queries, _ACCELERATOR_SCORES // (batch * key_length))
+    return _by_query_blocks(attend_block, queries, max(_ACCELERATOR_SCORES // (batch * key_length), tpu.LANES))
 
 
 def _visible(

@@ -17,6 +17,7 @@ from zoo.layers.channel_decay import decayed_overlaps
 from zoo.layers.kernels import delta_chunks
 from zoo.layers.kernels.dispatch import with_gradient_of
 from zoo.layers.linear import contract, precision_for
+from zoo.layers.mesh import per_head_share
 
 CHUNK = 64
 
@@ -46,7 +47,8 @@ def delta_rule(
     rule = recurrent_delta_rule if values.shape[1] == 1 else chunked_delta_rule
     if rule is chunked_delta_rule and delta_chunks.supports(keys, values, log_decay):
         rule = with_gradient_of(rule, delta_chunks.chunked_delta_rule)
-    return rule(queries, keys, values, log_decay, beta, state)
+    operands = queries, keys, values, log_decay, beta, state
+    return per_head_share(rule, operands, keys.shape[2], (2, 2, 2, 2, 2, 1), (2, 1))
 
 
 def recurrent_delta_rule(

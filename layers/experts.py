@@ -6,17 +6,20 @@ A bank may be a part of a layer's experts: a choice whose id lies past its end a
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
 from zoo.configs.decoder import MoeConfig
-from zoo.layers.kernels import expert_tiles
+from zoo.layers.kernels import expert_tiles, tpu
 from zoo.layers.kernels.dispatch import on_cpu, with_gradient_of
 from zoo.layers.linear import project
+from zoo.layers.mesh import DATA, WEIGHT_AXES, AnyMesh, dividing, mesh_of
 from zoo.layers.mlp import swiglu
 from zoo.layers.quantized import Matrix, Quantized, row_products, take_rows
 from zoo.layers.router import Routing
@@ -41,7 +44,28 @@ class Experts(nnx.Module):
 
     def __call__(self, x: jax.Array, routing: Routing) -> jax.Array:
         """[..., width] -> the weighted sum of each token's experts, in float32."""
-        return apply_experts(x, routing, self.gate_up[...], self.down[...], self.limit)
+        banks = self.gate_up[...], self.down[...]
+        if (mesh := mesh_of(banks)) is not None:
+            return _apply_on_mesh(mesh, x, routing, *banks, self.limit)
+        return apply_experts(x, routing, *banks, self.limit)
+
+
+def _apply_on_mesh(
+    mesh: AnyMesh, x: jax.Array, routing: Routing, gate_up: Matrix, down: Matrix, limit: float | None
+) -> jax.Array:
+    """Every token goes to each device along the experts' axes, which runs the choices that are its own.
+
+    So no buffer depends on the skew, and no token can be dropped.
+    """
+    axes, rows = dividing(mesh, down.shape[0], WEIGHT_AXES), P(dividing(mesh, len(x), [DATA]))
+
+    def apply_own(x: jax.Array, routing: Routing, gate_up: Matrix, down: Matrix) -> jax.Array:
+        ids = routing.ids - (lax.axis_index(axes) * down.shape[0] if axes else 0)
+        own = routing._replace(ids=jnp.where(ids < 0, NO_EXPERT, ids))
+        return lax.psum(apply_experts(x, own, gate_up, down, limit), axes)
+
+    specs: Any = {"in_specs": (rows, rows, P(axes), P(axes)), "out_specs": rows}
+    return jax.shard_map(apply_own, mesh=mesh, check_vma=False, **specs)(x, routing, gate_up, down)
 
 
 def apply_experts(
@@ -51,7 +75,9 @@ def apply_experts(
     ids, weights = (part.reshape(-1, part.shape[-1]) for part in routing)
     # Tiles widen quantised weights first, so they pay off later.
     most_choices = down.shape[0] * (2 if isinstance(down, Quantized) else 0.5)
-    apply = apply_per_token if ids.size <= max(most_choices, ids.shape[1]) and not on_cpu() else apply_by_tiles
+    # A TPU would copy the weights that it gathers, and its kernel reads only the experts that are chosen.
+    few = ids.size <= max(most_choices, ids.shape[1]) and not on_cpu() and not tpu.supports_experts(x, down)
+    apply = apply_per_token if few else apply_by_tiles
     return apply(x.reshape(-1, x.shape[-1]), ids, weights, gate_up, down, limit).reshape(x.shape)
 
 
@@ -125,9 +151,10 @@ def apply_by_tiles(
     experts = down.shape[0]
     size = _tile_size(ids.size, experts)
     run = functools.partial(run_tiles, limit=limit)
-    if expert_tiles.supports(x, down):
-        fast = functools.partial(expert_tiles.run_tiles, limit=limit)
-        size, run = max(size, expert_tiles.SMALLEST_TILE), with_gradient_of(run, fast)  # type: ignore[assignment]
+    kernel: Any = expert_tiles if expert_tiles.supports(x, down) else tpu if tpu.supports_experts(x, down) else None
+    if kernel is not None:
+        fast = functools.partial(kernel.run_tiles, limit=limit)
+        size, run = max(size, kernel.SMALLEST_TILE), with_gradient_of(run, fast)  # type: ignore[assignment]
     # Without the barrier, XLA works each row's index out again for every element that it gathers.
     tiling = lax.optimization_barrier(plan_tiles(ids, experts, size))
     outputs = run(x.at[tiling.tokens].get(mode="promise_in_bounds"), tiling.owners, tiling.used, gate_up, down)
@@ -149,11 +176,17 @@ def run_tiles(
         gate, up = jnp.split(project(tile, gate_up[owner]), 2, axis=-1)
         return project(swiglu(gate, up, limit), down[owner])
 
-    def run_if_used(item: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
+    def run_if_used(run: Callable[..., jax.Array], item: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
         index, tile, owner = item
-        return lax.cond(index < used, run_tile, lambda tile, _: tile, tile, owner)
+        return lax.cond(index < used, run, lambda tile, _: tile, tile, owner)
 
+    count = len(tiles)
     if on_cpu():
-        return lax.map(jax.checkpoint(run_if_used), (jnp.arange(len(tiles)), tiles, owners))
-    together = max(1, _GATHERED_BYTES // (3 * math.prod(down.shape[1:]) * down.dtype.itemsize))
-    return lax.map(jax.checkpoint(lambda item: run_tile(*item)), (tiles, owners), batch_size=together)
+        return lax.map(jax.checkpoint(functools.partial(run_if_used, run_tile)), (jnp.arange(count), tiles, owners))
+    groups = -(-count // max(1, _GATHERED_BYTES // (3 * math.prod(down.shape[1:]) * down.dtype.itemsize)))
+    if groups == 1:
+        return jax.checkpoint(jax.vmap(run_tile))(tiles, owners)
+    together = -(-count // groups)
+    grouped = (jnp.resize(part, (groups, together, *part.shape[1:])) for part in (tiles, owners))
+    run_group = jax.checkpoint(functools.partial(run_if_used, jax.vmap(run_tile)))
+    return lax.map(run_group, (together * jnp.arange(groups), *grouped)).reshape(-1, *tiles.shape[1:])[:count]

@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from zoo.layers.kernels.dispatch import cuda_generation, on_cpu
+from zoo.layers.mesh import by_rows, mesh_of
 from zoo.layers.quantized import Matrix, Quantized, Stacked, dense, row_products, take_rows
 from zoo.layers.rounding import rounded
 from zoo.layers.weights import weight, zeros
@@ -54,6 +55,12 @@ def project(x: jax.Array, matrix: Matrix | Stacked, out_dtype: DTypeLike | None 
     return contract("ri,oi->ro", rows, matrix, out_dtype)[:count].reshape(*x.shape[:-1], len(matrix))
 
 
+def project_on_mesh(x: jax.Array, matrix: Matrix | Stacked, out_dtype: DTypeLike | None = None) -> jax.Array:
+    """`project`, with each device making its own share of the outputs, so that no weight has to move."""
+    mesh = mesh_of(matrix)
+    return by_rows(project(by_rows(x, mesh), matrix, out_dtype), mesh, split_last=True)
+
+
 class Linear(nnx.Module):
     """`outputs` is a width, or the named widths of several projections that are fused because they share an input."""
 
@@ -72,7 +79,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
         """[..., in] -> [..., out]. A result whose type is asked for is never `rounded`."""
-        y = project(x, self.weight[...], out_dtype)
+        y = project_on_mesh(x, self.weight[...], out_dtype)
         y = y if self.bias is None else y + self.bias[...].astype(y.dtype)
         return rounded(y) if out_dtype is None else y
 

@@ -14,9 +14,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from zoo.configs.quantization import Format
-from zoo.layers.quantized import quantize
-
 Params = dict[Any, Any]
 Path = tuple[str | int, ...]
 Initializer = Callable[[jax.Array, tuple[int, ...]], jax.Array]
@@ -98,17 +95,15 @@ def _draw(key: jax.Array, index: int, init: Initializer, shape: tuple[int, ...],
     return init(jax.random.fold_in(key, index), shape).astype(dtype)
 
 
-def initialize(
-    module: nnx.Module, *, key: jax.Array, dtype: DTypeLike = jnp.float32, formats: Mapping[Path, Format] | None = None
-) -> Params:
-    """Random `params` for a module, made on the device one weight at a time. Those in `formats` are quantised."""
-    made = {}
+def draw_weights(module: nnx.Module, key: jax.Array, dtype: DTypeLike) -> Iterator[tuple[Path, jax.Array]]:
+    """Random weights, made on the device one at a time."""
     for index, (path, described) in enumerate(weights_of(module).items()):
-        made[path] = _draw(key, index, described.init, shape_of(described), dtype_of(described, dtype))
-        if formats and path in formats:
-            # Waiting lets the full-precision weight go before the next one is drawn.
-            made[path] = jax.block_until_ready(quantize(made[path], formats[path], jnp.dtype(dtype)))
-    return nest(made)
+        yield path, _draw(key, index, described.init, shape_of(described), dtype_of(described, dtype))
+
+
+def initialize(module: nnx.Module, *, key: jax.Array, dtype: DTypeLike = jnp.float32) -> Params:
+    """Random `params` for a module."""
+    return nest(dict(draw_weights(module, key, dtype)))
 
 
 @functools.lru_cache(maxsize=256)

@@ -13,6 +13,7 @@ Result = TypeVar("Result")
 
 # A JAX context is part of every jit cache key, so switching it never reuses a program of the other kind.
 _enabled = jax.make_user_context(default_value=os.environ.get("ZOO_KERNELS") != "0")
+_target = jax.make_user_context(default_value=None)
 
 
 @contextlib.contextmanager
@@ -22,7 +23,16 @@ def use_kernels(enabled: bool) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def tracing_for(device: Any) -> Iterator[None]:
+    """Choose forms and kernels for this device in place of the default one, as when compiling ahead of time."""
+    with _target(device):
+        yield
+
+
 def target_device() -> Any:
+    if _target.value is not None:
+        return _target.value
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=device)[0] if device is None or isinstance(device, str) else device
 
@@ -41,6 +51,10 @@ def cuda_generation() -> int:
 def kernel_generation(dtype: DTypeLike) -> int:
     """`cuda_generation` if a kernel may serve operands of this type, else 0."""
     return cuda_generation() if _enabled.value and jnp.dtype(dtype).itemsize == 2 else 0
+
+
+def tpu_kernels(dtype: DTypeLike) -> bool:
+    return bool(_enabled.value and target_device().platform == "tpu" and jnp.dtype(dtype) == jnp.bfloat16)
 
 
 def with_gradient_of(plain: Callable[..., Result], fast: Callable[..., Result]) -> Callable[..., Result]:

@@ -20,6 +20,7 @@ from zoo.inputs.processor import check_context
 from zoo.layers.weights import Params
 from zoo.models import decoder
 from zoo.models.cache import Cache
+from zoo.models.explicit import with_auto_axes
 from zoo.models.programs import ProgramCache
 
 
@@ -36,6 +37,7 @@ class TakesEmbeddings:
         """The token that each logit stands for, or None if the head covers the vocabulary in order."""
         return self.config.decoder.head_token_ids
 
+    @with_auto_axes
     def token_embedding(self, params: Params, token_ids: Any) -> jax.Array:
         """Ids [...] -> their rows of the embedding, [..., width]."""
         require_decoder(params)
@@ -45,6 +47,7 @@ class TakesEmbeddings:
         check_token_ids(token_ids, self.config.decoder.vocab_size)
         return decoder.embed(params["decoder"], token_ids)
 
+    @with_auto_axes
     def forward_embeddings(
         self,
         params: Params,
@@ -76,6 +79,7 @@ class TakesEmbeddings:
         )
         return check_overflow("hidden states", hidden, self.dtype, cache), cache
 
+    @with_auto_axes
     def lm_head(self, params: Params, hidden: Any) -> jax.Array:
         """Hidden states [..., width] -> float32 logits [..., vocab], or one for each of `lm_head_token_ids`."""
         require_decoder(params)

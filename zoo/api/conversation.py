@@ -16,6 +16,7 @@ from zoo.generation.stream import Stream
 from zoo.generation.transcript import Piece
 from zoo.inputs.processor import Processor, PromptOptions
 from zoo.inputs.prompt import Prompt
+from zoo.models.explicit import steps_with_auto_axes
 
 
 class Conversation:
@@ -54,7 +55,7 @@ class Conversation:
             *self._processor.with_clips(turn, rendering, images=images, videos=videos),
         ]
         prompt = self._processor.prepare(messages, rendering)
-        return Stream(self._take_turn(self.messages, messages, prompt, rendering, settings))
+        return Stream(steps_with_auto_axes(self._take_turn(self.messages, messages, prompt, rendering, settings)))
 
     def _take_turn(
         self,

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-import jax
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from zoo.api.head import with_head_rows
@@ -36,15 +36,16 @@ from zoo.generation.settings import Settings, check_setting, read_defaults
 from zoo.inputs.chat import read_chat_template
 from zoo.inputs.processor import Processor, Sight
 from zoo.inputs.tokenizer import read_tokenizer
-from zoo.layers.weights import initialize, weights_of
-from zoo.models.weights import ModelWeights, quantized_formats
+from zoo.models.explicit import with_auto_axes
+from zoo.models.weights import random_params
 
 
+@with_auto_axes
 def load(
     model: str | os.PathLike[str],
     *,
     dtype: DTypeLike | None = None,
-    mesh: None = None,
+    mesh: Mesh | str | None = None,
     quantize: Literal["int8", "int4"] | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
@@ -57,6 +58,8 @@ def load(
 
     Args:
         dtype: "float32", "bfloat16" or "float16". The default suits the device.
+        mesh: A `Mesh`, sizes such as "data=2,expert=4", "local" for this host's devices, or "single". By default
+            a model is spread over every device.
         quantize: Hold the decoder's matrices in 8 or 4 bits.
         overrides: Keys of config.json to change, such as {"rope_scaling": {"rope_type": "yarn", "factor": 4}}.
         check_memory: Refuse a model whose memory plan does not fit, before any weight is read.
@@ -71,9 +74,7 @@ def load(
                 it is fed from a copy in pinned host memory, and otherwise by how many threads.
             context, batch, pixels: The workload that the memory plan is for. They limit nothing.
     """
-    request = Request.of(dtype, quantize=quantize, **options)
-    if mesh is not None:
-        raise InputError(f"mesh={mesh!r} is not implemented; a model runs on the default device")
+    request = Request.of(dtype, mesh, quantize=quantize, **options)
     source = open_source(model, revision=revision, subfolder=subfolder)
     files = source.small_files()
     values = parse_json(files["config.json"], "config.json")
@@ -109,16 +110,18 @@ def load(
     return Model(config, params, request.dtype, processor, defaults, origin, offload=request.offload)
 
 
+@with_auto_axes
 def random(
     model: str | ModelConfig | VaeConfig,
     *,
     dtype: DTypeLike | None = None,
+    mesh: Mesh | str | None = None,
     quantize: Literal["int8", "int4"] | None = None,
     seed: int = 0,
 ) -> Any:
     """A preset or a config with random weights, made on the device. It has no tokenizer, so give it token ids."""
     check_setting("seed", seed)
-    request = Request.of(dtype, quantize=quantize)
+    request = Request.of(dtype, mesh, quantize=quantize)
     presets: dict[str, ModelConfig | VaeConfig] = {**PRESETS, **VAE_PRESETS}
     config = presets.get(model.lower()) if isinstance(model, str) else model
     if isinstance(config, VaeConfig):
@@ -126,9 +129,7 @@ def random(
         return random_vae(config, dtype=dtype, seed=seed)
     if not isinstance(config, ModelConfig):
         raise InputError(f"{model!r} is neither a config nor a preset; the presets are {', '.join(presets)}")
-    weights = ModelWeights(config)
-    formats = quantized_formats(weights_of(weights), request.quantize)
-    params = initialize(weights, key=jax.random.key(seed), dtype=request.dtype, formats=formats)
+    params = random_params(config, seed, request.dtype, request.quantize, request.mesh_for(config))
     return Model(config, params, request.dtype, Processor(config, sight=default_sight(config)), Settings(), None)
 
 

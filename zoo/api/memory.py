@@ -14,7 +14,8 @@ from zoo.configs.model import ModelConfig
 from zoo.generation.steps import default_chunk
 from zoo.inputs.buckets import capacity_bucket, length_bucket, patch_bucket, power_of_two
 from zoo.layers.kernels.dispatch import on_cpu, target_device
-from zoo.layers.quantized import bytes_of, formats_in
+from zoo.layers.mesh import AnyMesh, mesh_of
+from zoo.layers.quantized import formats_in
 from zoo.layers.weights import Path
 from zoo.models import footprint
 from zoo.offload.options import Offload
@@ -52,25 +53,29 @@ class Holding:
     disk: int
     parts: frozenset[str | int]
     quantized: bool
+    mesh: AnyMesh | None
 
     @classmethod
     def of(cls, config: ModelConfig, dtype: jnp.dtype, layouts: Mapping[Path, Any], offload: Offload) -> "Holding":
         device = host = disk = 0
         for path, described in layouts.items():
-            size, home = bytes_of(described), offload.home_of(int(path[2])) if "experts" in path else "device"
+            size, home = (
+                footprint.device_bytes(described),
+                offload.home_of(int(path[2])) if "experts" in path else "device",
+            )
             if home == "cache":
                 moe: Any = config.decoder.blocks[int(path[2])].feed_forward
                 device += size * offload.slots_for(moe) // moe.experts
             device += size * (home == "device")
             host += size * (home == "cpu" or (home == "cache" and offload.pin_experts))
             disk += size * (home == "cache" and not offload.pin_experts)
-        parts = frozenset(path[0] for path in layouts)
-        return cls(config, dtype, device, host, disk, parts, bool(formats_in(list(layouts.values()))))
+        parts, mesh = frozenset(path[0] for path in layouts), mesh_of(list(layouts.values()))
+        return cls(config, dtype, device, host, disk, parts, bool(formats_in(list(layouts.values()))), mesh)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class MemoryPlan:
-    """In bytes. `weights` and `cache` are exact, and `work` is an estimate from above.
+    """In bytes, for each device. `weights` and `cache` are exact, and `work` is an estimate from above.
 
     `available` and `host_available` are what is free, plus whatever the model already holds there.
     """
@@ -98,7 +103,8 @@ class MemoryPlan:
     def cache(self) -> int:
         if "decoder" not in self.holding.parts:
             return 0
-        return footprint.cache_bytes(self.holding.config.decoder, *self._cache_shape, self.holding.dtype)
+        holding = self.holding
+        return footprint.cache_bytes(holding.config.decoder, *self._cache_shape, holding.dtype, holding.mesh)
 
     @property
     def work(self) -> int:
@@ -132,8 +138,9 @@ class MemoryPlan:
     def __repr__(self) -> str:
         load = self.workload
         pictures = f" and pictures of {load.pixels:,} pixels" if "tower" in self.holding.parts else ""
+        where = "the" if self.holding.mesh is None else f"each of {self.holding.mesh.size} x"
         lines = [
-            f"{_size(self.total)} of {_size(max(self.available, 0))} on the {target_device().device_kind}, "
+            f"{_size(self.total)} of {_size(max(self.available, 0))} on {where} {target_device().device_kind}, "
             f"for {load.batch} x {load.context:,} tokens{pictures}: {'fits' if self.fits else 'does NOT fit'}",
             f"weights {_size(self.weights)}, cache {_size(self.cache)}, work space about {_size(self.work)}",
         ]

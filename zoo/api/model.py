@@ -17,7 +17,7 @@ from zoo.api.dtypes import resolve_dtype
 from zoo.api.options import positive_integer, prompt_options, split_options
 from zoo.api.residence import KnowsItsMemory
 from zoo.api.sight import SeesMedia
-from zoo.checkpoint.origin import Origin
+from zoo.checkpoint.origin import Origin, layouts
 from zoo.checkpoint.write import write_checkpoint
 from zoo.configs.model import ModelConfig
 from zoo.errors import InputError
@@ -33,8 +33,9 @@ from zoo.inputs.batch import Inputs, as_token_ids, check_token_ids, is_traced
 from zoo.inputs.processor import Processor, check_context
 from zoo.inputs.tokenizer import Tokenizer
 from zoo.layers.quantized import bytes_of, formats_in
-from zoo.layers.weights import Params
+from zoo.layers.weights import Params, leaves_of
 from zoo.models.cache import Cache, empty_cache
+from zoo.models.explicit import steps_with_auto_axes, with_auto_axes
 from zoo.models.programs import ProgramCache
 from zoo.offload.options import Offload
 
@@ -64,14 +65,16 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory):
     def stop_token_ids(self) -> tuple[int, ...]:
         return tuple(self.defaults.eos_token_ids)
 
+    @with_auto_axes
     def generate(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Reply:
         """Reply to a string, a list of messages or token ids. The options are `Settings` and `PromptOptions`."""
         return self._run(prompt, images, videos, options, streaming=False).complete()[0]
 
     def stream(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Stream:
         """As `generate`, yielding pieces of the text. The stream's `reply` has the rest."""
-        return Stream(self._run(prompt, images, videos, options, streaming=True).follow())
+        return Stream(steps_with_auto_axes(self._run(prompt, images, videos, options, streaming=True).follow()))
 
+    @with_auto_axes
     def generate_batch(
         self,
         prompts: Iterable[Any],
@@ -126,6 +129,7 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory):
         """
         return self.logits_fn(self.params, inputs, positions=positions)
 
+    @with_auto_axes
     def logits_fn(self, params: Params, inputs: Any, *, positions: Any = None) -> jax.Array:
         """The pure form of `logits`."""
         inputs = self._checked_inputs(params, inputs)
@@ -136,11 +140,14 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory):
             positions = _checked_columns(positions, batch, length)
         return check_overflow("logits", steps.logits(self.config, params, inputs, positions), self.dtype)
 
+    @with_auto_axes
     def init_cache(self, batch: int = 1, capacity: int = 2048, *, dtype: DTypeLike | None = None) -> Cache:
         """An empty cache with room for `capacity` tokens in each of `batch` rows, and keys and values in `dtype`."""
         sizes = positive_integer("batch", batch), positive_integer("capacity", capacity)
-        return empty_cache(self.config.decoder, *sizes, self.dtype, None if dtype is None else resolve_dtype(dtype))
+        stored = None if dtype is None else resolve_dtype(dtype)
+        return empty_cache(self.config.decoder, *sizes, self.dtype, stored, self.mesh)
 
+    @with_auto_axes
     def prefill(
         self, params: Params, cache: Cache, inputs: Any, *, donate: bool = False, chunk_size: int | None = None
     ) -> tuple[jax.Array, Cache]:
@@ -154,6 +161,7 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory):
         logits, cache = steps.prefill(self.config, params, cache, inputs, chunk=chunk, donate=donate)
         return check_overflow("logits", logits, self.dtype, cache), cache
 
+    @with_auto_axes
     def decode_step(
         self, params: Params, cache: Cache, token_ids: Any, *, donate: bool = False
     ) -> tuple[jax.Array, Cache]:
@@ -167,6 +175,7 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory):
         logits, cache = steps.run_decode_step(self.config, params, cache, token_ids, donate=donate)
         return check_overflow("logits", logits, self.dtype, cache), cache
 
+    @with_auto_axes
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False, progress: bool | None = None) -> None:
         """Write a checkpoint with the names it was loaded from, or else its family's published ones."""
         if self.config.vision is not None and len(self.params) < 2:
@@ -176,7 +185,7 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory):
 
     def __repr__(self) -> str:
         weights = list(self._layouts().values())
-        count = sum(math.prod(weight.shape) for weight in weights)
+        count = sum(math.prod(leaf.shape) for _, leaf in leaves_of(layouts(self._savable_params())))
         types = " and ".join([self.dtype.name, *sorted(format.kind for format in formats_in(weights))])
         return f"Model({self.config.family}, {count:,} parameters, {types}, {bytes_of(weights) / 1e9:.2f} GB)"
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from zoo.checkpoint.names import NameTable
 from zoo.checkpoint.read import WeightReader, read_each
@@ -19,6 +20,7 @@ from zoo.errors import InputError
 from zoo.layers.kernels.dispatch import target_device
 from zoo.layers.quantized import Stacked, layout
 from zoo.layers.weights import Params, Path, dtype_of, nest, shape_of
+from zoo.models.placing import on_mesh, place, split_axis
 from zoo.models.weights import quantized_formats
 from zoo.offload.cached import CachedExperts
 from zoo.offload.on_cpu import CpuExperts, cpu_device
@@ -39,6 +41,7 @@ class Placement:
     quantize: Format | None
     offload: Offload
     head_rows: list[int] | None
+    mesh: Mesh | None
 
     @functools.cached_property
     def stored_formats(self) -> dict[Path, set[Format | None]]:
@@ -71,14 +74,16 @@ class Placement:
         if self.head_rows is not None:
             rows = np.asarray(self.head_rows)
             described[_HEAD] = jax.eval_shape(lambda head: head[rows], described[self._head_source])
-        return described
+        if self.mesh is None:
+            return described
+        return {path: on_mesh(self.mesh, self._split_axis(path), leaf) for path, leaf in described.items()}
 
     def read(self, tensors: Mapping[str, StoredTensor], progress: bool | None) -> Params:
         reader = WeightReader(self.table, tensors, self.dtype, self.targets)
         resident = [path for path in self.table.weights if path[:-1] not in self.offloaded]
-        # What comes from pinned memory is committed to the device, and a mix would compile every layer twice.
-        place = functools.partial(_place_on, target_device() if self.offload.pin_experts else None)
-        jobs: dict[Path, Callable[[], Any]] = {path: functools.partial(reader.whole, path, place) for path in resident}
+        jobs: dict[Path, Callable[[], Any]] = {
+            path: functools.partial(reader.whole, path, self._placer(path)) for path in resident
+        }
         if self.head_rows is not None:
             # Any token can still come in, so a tied embedding stays whole and the head is a copy of its rows.
             jobs[_HEAD] = functools.partial(self._read_head, reader)
@@ -104,8 +109,17 @@ class Placement:
         return Stacked(tuple(layout((len(run), *rest), format, dtype) for run, format in self.table.runs(path).items()))
 
     def _read_head(self, reader: WeightReader) -> Any:
-        rows = np.asarray(self.head_rows)
-        return reader.whole(self._head_source, lambda read, whole: jax.device_put(read(whole)[rows]))
+        head = reader.whole(self._head_source, lambda read, rows: read(rows)[np.asarray(self.head_rows)])
+        return self._placer(_HEAD)(lambda rows: head[rows.start : rows.stop], range(head.shape[0]))
+
+    def _split_axis(self, path: Path) -> str | None:
+        return split_axis(path, self.table.weights[self._head_source if path == _HEAD else path])
+
+    def _placer(self, path: Path) -> Callable[[Callable[[range], Any], range], Any]:
+        if self.mesh is not None:
+            return functools.partial(place, self.mesh, self._split_axis(path))
+        # What comes from pinned memory is committed to the device, and a mix would compile every layer twice.
+        return functools.partial(_place_on, target_device() if self.offload.pin_experts else None)
 
     def _disk_reader(self, reader: WeightReader) -> WeightReader:
         # Pinning reads each expert once, and mapped pages would only count against the process.
@@ -127,5 +141,5 @@ def _place_on(device: Any, read: Callable[[range], Any], rows: range) -> Any:
 
 
 def _read_cpu_experts(reader: WeightReader, path: Path, moe: MoeConfig) -> CpuExperts:
-    place = functools.partial(_place_on, cpu_device())
-    return CpuExperts({name: reader.whole((*path, name), place) for name in _BANKS}, moe.limit)
+    on_cpu = functools.partial(_place_on, cpu_device())
+    return CpuExperts({name: reader.whole((*path, name), on_cpu) for name in _BANKS}, moe.limit)

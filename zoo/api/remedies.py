@@ -70,7 +70,7 @@ def _encodings(placement: Placement) -> Iterator[tuple[dict[str, Any], Placement
 def _offloads(placement: Placement) -> Iterable[list[dict[str, Any]]]:
     """Each way to offload, from its lightest setting on."""
     routed = [block.feed_forward for block in placement.config.blocks if hasattr(block.feed_forward, "top_k")]
-    if not routed:
+    if not routed or placement.mesh is not None:
         return []
     least, most = (max(getattr(moe, name) for moe in routed) for name in ("top_k", "experts"))
     sizes = [*(most >> bits for bits in range(1, most.bit_length()) if most >> bits > least), least]

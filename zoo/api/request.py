@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from zoo.api.dtypes import resolve_dtype
 from zoo.api.head import head_rows_of
 from zoo.api.memory import Holding, MemoryPlan, Workload
+from zoo.api.meshes import default_axis, resolve_mesh
 from zoo.api.options import check_names
 from zoo.api.placement import Placement
 from zoo.checkpoint.names import NameTable
@@ -30,10 +32,11 @@ class Request:
     """`options` are those for language models that were given."""
 
     dtype: jnp.dtype
+    mesh: Mesh | str | None
     options: Mapping[str, Any]
 
     @classmethod
-    def of(cls, dtype: DTypeLike | None, **options: Any) -> "Request":
+    def of(cls, dtype: DTypeLike | None, mesh: Mesh | str | None = None, **options: Any) -> "Request":
         """An option that is None keeps its default."""
         check_names(options, ("quantize", "only", "lm_head_token_ids", *_PREFIXES, *_OFFLOAD, *_WORKLOAD))
         given = {name: value for name, value in options.items() if value is not None}
@@ -42,7 +45,7 @@ class Request:
                 raise InputError(f'{name} must be "{choices[0]}" or "{choices[1]}", not {given[name]!r}')
         if given.get("only") == "vision" and (found := given.keys() & {"quantize", "lm_head_token_ids", *_OFFLOAD}):
             raise InputError(f'{min(found)} applies to the decoder, which only="vision" leaves out')
-        return cls(resolve_dtype(dtype), given)
+        return cls(resolve_dtype(dtype), mesh, given)
 
     @property
     def only(self) -> str | None:
@@ -60,6 +63,13 @@ class Request:
     def offload(self) -> Offload:
         return Offload(**self._among(_OFFLOAD))
 
+    def mesh_for(self, config: ModelConfig) -> Mesh | None:
+        offloads = self.offload != Offload()
+        mesh = resolve_mesh("single" if offloads and self.mesh is None else self.mesh, default_axis(config.decoder))
+        if offloads and mesh is not None:
+            raise InputError("cpu_expert_layers and disk_experts serve one device, so they do not go with a mesh")
+        return mesh
+
     def refuse_for_vae(self, source: str) -> None:
         for name, value in self.options.items():
             raise InputError(f"{name}={value!r} applies to language models, and {source} is a VAE")
@@ -68,6 +78,7 @@ class Request:
         if self.only == "vision" and config.vision is None:
             raise InputError(f"{source} has no vision tower")
         self.offload.check(config.decoder)
+        self.mesh_for(config)
         head_rows_of(config.decoder, self.options.get("lm_head_token_ids"))
         Workload.of(config, **self._among(_WORKLOAD))
 
@@ -76,7 +87,7 @@ class Request:
         if self.only is not None:
             table.keep(PARTS[self.only])
         rows = head_rows_of(config.decoder, self.options.get("lm_head_token_ids"))
-        return Placement(config.decoder, table, self.dtype, self.quantize, self.offload, rows)
+        return Placement(config.decoder, table, self.dtype, self.quantize, self.offload, rows, self.mesh_for(config))
 
     def plan(self, config: ModelConfig, placement: Placement) -> MemoryPlan:
         holding = Holding.of(config, self.dtype, placement.layouts(), self.offload)

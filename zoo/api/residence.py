@@ -5,12 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from zoo.api.memory import Holding, MemoryPlan, Workload
 from zoo.checkpoint.origin import Deferred
 from zoo.configs.model import ModelConfig
-from zoo.layers.weights import Params, Path, leaves_of
+from zoo.layers.weights import Params, Path, leaves_of, nest
 from zoo.models.offloaded import OffloadedExperts, offloaded_experts
+from zoo.models.placing import mesh_of_params, replicated
 from zoo.offload.cached import CacheCounts, CachedExperts
 from zoo.offload.options import Offload
 
@@ -22,6 +24,10 @@ class KnowsItsMemory:
     params: Params
     dtype: jnp.dtype
     offload: Offload
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return mesh_of_params(self.params)
 
     def plan(self, *, context: int | None = None, batch: int = 1, pixels: int | None = None) -> MemoryPlan:
         """What `batch` rows of `context` tokens need, with pictures of at most `pixels`, against what is free now."""
@@ -49,7 +55,21 @@ class KnowsItsMemory:
         def deferred(experts: OffloadedExperts) -> Params:
             return {name: Deferred(one, functools.partial(experts.bank, name)) for name, one in experts.layout.items()}
 
-        return _with_offloaded(self.params, deferred)
+        if (mesh := self.mesh) is None:
+            return _with_offloaded(self.params, deferred)
+
+        def gathered(path: Path, leaf: Any) -> Deferred:
+            unpadded = functools.partial(self._unpadded, path)
+            return Deferred(jax.eval_shape(unpadded, leaf), lambda: unpadded(jax.device_get(replicated(leaf, mesh))))
+
+        return nest({path: gathered(path, leaf) for path, leaf in leaves_of(self.params)})
+
+    def _unpadded(self, path: Path, leaf: Any) -> Any:
+        """Without the empty experts that make a bank divide among the devices."""
+        if "experts" not in path:
+            return leaf
+        moe: Any = self.config.decoder.blocks[int(path[2])].feed_forward
+        return leaf[: moe.experts]
 
 
 def _with_offloaded(params: Params, change: Any) -> Params:

@@ -13,6 +13,7 @@ from zoo.inputs.messages import MediaPart
 from zoo.inputs.processor import Processor, PromptOptions
 from zoo.layers.weights import Params
 from zoo.models import tower
+from zoo.models.explicit import with_auto_axes
 from zoo.models.tower import Patches
 
 
@@ -24,10 +25,12 @@ class SeesMedia:
     dtype: jnp.dtype
     processor: Processor
 
+    @with_auto_axes
     def encode_image(self, image: Any, **options: Any) -> jax.Array:
         """The features that the decoder would see, [tokens, decoder width], row by row."""
         return self._features(self.prepare_image(image, **options))
 
+    @with_auto_axes
     def encode_video(self, video: Any, **options: Any) -> jax.Array:
         """As `encode_image` for each group of frames, [groups, tokens, decoder width]."""
         return jnp.stack([self._features(patches) for patches in self.prepare_video(video, **options)])
@@ -38,6 +41,7 @@ class SeesMedia:
     def prepare_video(self, video: Any, **options: Any) -> list[Patches]:
         return self._cut(MediaPart("video", video, options))
 
+    @with_auto_axes
     def encode_image_fn(self, params: Params, patches: Patches) -> jax.Array:
         """The pure form of `encode_image`, from `prepare_image` or one group of `prepare_video`.
 

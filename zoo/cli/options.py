@@ -34,6 +34,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument("--subfolder", help="the checkpoint's folder inside MODEL")
     parser.add_argument("--overrides", type=_json_object, metavar="JSON", help="keys of config.json to change")
+    parser.add_argument("--mesh", help='such as "data=2,expert=4", "local" or "single"; by default every device')
     group = parser.add_argument_group("memory (language models)")
     group.add_argument("--quantize", choices=("int8", "int4"), help="hold the decoder's matrices in fewer bits")
     for name, text in _MEMORY_FLAGS.items():
@@ -44,7 +45,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
-    names = "dtype", "revision", "subfolder", "overrides", "quantize", *_MEMORY_FLAGS, *_MEMORY_COUNTS
+    names = "dtype", "revision", "subfolder", "overrides", "mesh", "quantize", *_MEMORY_FLAGS, *_MEMORY_COUNTS
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from zoo.configs.model import ModelConfig
 from zoo.generation import loop, steps
@@ -16,6 +17,7 @@ from zoo.inputs.tokenizer import Tokenizer
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache, empty_cache
 from zoo.models.offloaded import offloaded_experts
+from zoo.models.placing import mesh_of_params
 
 # Attention reads the whole cache, so room for a very long reply is added only once it is needed.
 _RESERVED_TOKENS = 2048
@@ -33,8 +35,12 @@ class Engine:
     def dtype(self) -> jnp.dtype:
         return self.params["decoder"]["embedding"]["weight"].dtype
 
+    @property
+    def mesh(self) -> Mesh | None:
+        return mesh_of_params(self.params)
+
     def empty_cache(self, batch: int, capacity: int) -> Cache:
-        return empty_cache(self.config.decoder, batch, capacity, self.dtype)
+        return empty_cache(self.config.decoder, batch, capacity, self.dtype, None, self.mesh)
 
     def cache_for(self, prompts: Sequence[Prompt], settings: Settings, reused: Cache | None = None) -> Cache:
         capacity = capacity_bucket(max(map(len, prompts)) + min(settings.max_new_tokens, _RESERVED_TOKENS))

@@ -13,6 +13,7 @@ from zoo.generation.hook import Hook
 from zoo.generation.sampling import penalize, sample
 from zoo.generation.settings import History
 from zoo.generation.steps import decode_step
+from zoo.layers.mesh import laid_out, mesh_of
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache
 
@@ -117,7 +118,9 @@ def burst(
     logits = jax.ShapeDtypeStruct(rows.in_reply.shape, jnp.float32)
     _, one = jax.eval_shape(functools.partial(_choose, variant), controls, rows, logits)
     blank = jax.tree.map(lambda leaf: jnp.full((LONGEST_BURST, *leaf.shape), -1).astype(leaf.dtype), one)
-    return lax.while_loop(unfinished, advance, (jnp.int32(0), cache, rows, blank))[1:]
+    _, cache, rows, choices = lax.while_loop(unfinished, advance, (jnp.int32(0), cache, rows, blank))
+    # Whole on every device, because each process reads them.
+    return cache, *laid_out((rows, choices), mesh_of(params))
 
 
 def burst_on_host(

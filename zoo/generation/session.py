@@ -15,7 +15,9 @@ from zoo.inputs.batch import is_traced
 from zoo.inputs.processor import check_context
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache, empty_cache
+from zoo.models.explicit import with_auto_axes
 from zoo.models.offloaded import offloaded_experts
+from zoo.models.placing import mesh_of_params
 from zoo.models.programs import ProgramCache
 
 
@@ -58,12 +60,14 @@ class DecodeSession:
         for experts in offloaded_experts(self._setup.params).values() if invalidate_experts else ():
             experts.clear()
 
+    @with_auto_axes
     def fork(self) -> "DecodeSession":
         """A session that goes on from the same positions, with its own copy of the cache."""
         twin = DecodeSession(self._setup)
         twin._cache, twin._steps = jax.tree.map(jnp.copy, self._cache), self._steps
         return twin
 
+    @with_auto_axes
     def prefill_embeddings(self, embeddings: Any, *, append: bool = False) -> jax.Array:
         """[steps, width] -> the same after the final norm. They replace what the session holds, unless `append`."""
         embeddings = as_vectors("embeddings", embeddings, ("steps",), self._setup.config.width, self._setup.dtype)
@@ -71,6 +75,7 @@ class DecodeSession:
         # Only a new cache is donated, so that an interrupted prefill loses nothing.
         return self._advance(embeddings[None], cache, held, donate=cache is None)[0]
 
+    @with_auto_axes
     def run_embedding_step(self, embedding: Any) -> jax.Array:
         """Append one embedding [width]. Returns its hidden state [width], after the final norm."""
         setup = self._setup
@@ -96,7 +101,8 @@ class DecodeSession:
             )
         check_context(held + added, setup.config.context_length)
         size = next(size for size in setup.buckets if size >= held + added)
-        cache = cache.grown(size) if cache else empty_cache(setup.config, 1, size, setup.dtype, setup.cache_dtype)
+        mesh = mesh_of_params(setup.params)
+        cache = cache.grown(size) if cache else empty_cache(setup.config, 1, size, setup.dtype, setup.cache_dtype, mesh)
         valid = np.ones((1, added), bool)
         hidden, cache = embedded.forward(
             setup.config, setup.params, embeddings, valid, cache, setup.programs, donate=donate, rounding=setup.rounding

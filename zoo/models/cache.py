@@ -3,16 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
 from zoo.configs.decoder import AttentionConfig, DecoderConfig, LatentAttentionConfig, MixerConfig
 from zoo.errors import CapacityError, InputError
 from zoo.layers.block import MIXERS, LayerState
 from zoo.layers.delta_net import RecurrentState
+from zoo.layers.mesh import AnyMesh, laid_out, mixer_split
 
 
 @jax.tree_util.register_dataclass
@@ -90,15 +94,36 @@ def _extend(layer: LayerState, capacity: int) -> LayerState:
     return jax.tree.map(pad, layer)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+def state_layout(mixer: MixerConfig, state: LayerState, mesh: AnyMesh) -> Any:
+    """The sharding of each of a layer's arrays, which is the one that its mixer works in."""
+    heads = next(getattr(mixer, name) for name in ("kv_heads", "key_heads", "heads") if hasattr(mixer, name))
+    rows, split = mixer_split(mesh, state[0].shape[0], 1 if isinstance(mixer, LatentAttentionConfig) else heads)
+    specs = {"keys": P(rows, None, split), "values": P(rows, None, split), "memory": P(rows, split)}
+    return type(state)(*(NamedSharding(mesh, specs.get(name, P(rows))) for name in state._fields))  # type: ignore[arg-type]
+
+
+def laid_out_state(mixer: MixerConfig, state: Any, mesh: AnyMesh | None) -> Any:
+    if mesh is None or state is None:
+        return state
+    return jax.lax.with_sharding_constraint(state, state_layout(mixer, state, mesh))
+
+
+@functools.partial(jax.jit, static_argnums=range(6))
 def empty_cache(
-    config: DecoderConfig, batch: int, capacity: int, dtype: DTypeLike, key_value_dtype: DTypeLike | None = None
+    config: DecoderConfig,
+    batch: int,
+    capacity: int,
+    dtype: DTypeLike,
+    key_value_dtype: DTypeLike | None = None,
+    mesh: AnyMesh | None = None,
 ) -> Cache:
     """For a model of type `dtype`. `key_value_dtype` applies only to the states that grow with the sequence."""
 
     def empty_state(mixer: MixerConfig) -> LayerState:
         overridden = key_value_dtype is not None and isinstance(mixer, AttentionConfig | LatentAttentionConfig)
-        return MIXERS[type(mixer)].empty_state(mixer, batch, capacity, key_value_dtype if overridden else dtype)
+        state = MIXERS[type(mixer)].empty_state(mixer, batch, capacity, key_value_dtype if overridden else dtype)
+        return laid_out_state(mixer, state, mesh)
 
     layers = tuple(empty_state(block.mixer) for block in config.blocks)
-    return Cache(layers, jnp.zeros(batch, jnp.int32), jnp.zeros(batch, jnp.int32), jnp.zeros(batch, bool), capacity)
+    counts = laid_out([jnp.zeros(batch, kind) for kind in (jnp.int32, jnp.int32, bool)], mesh)
+    return Cache(layers, counts[0], counts[1], counts[2], capacity)

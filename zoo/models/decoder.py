@@ -5,6 +5,7 @@ programs however deep the model is; under a caller's `jit` it becomes part of on
 """
 
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -17,13 +18,14 @@ from zoo.configs.rope import RopeConfig
 from zoo.errors import InputError
 from zoo.layers.block import Block, LayerState
 from zoo.layers.experts import NO_EXPERT
-from zoo.layers.linear import Embedding, Linear, project
+from zoo.layers.linear import Embedding, Linear, project_on_mesh
+from zoo.layers.mesh import by_rows, laid_out, mesh_of
 from zoo.layers.norms import RmsNorm
 from zoo.layers.rope import text_rotation
 from zoo.layers.router import Routing
 from zoo.layers.span import Span, real_first
 from zoo.layers.weights import Params, bind
-from zoo.models.cache import Cache
+from zoo.models.cache import Cache, laid_out_state
 from zoo.models.offloaded import OffloadedExperts
 from zoo.models.programs import SHARED_PROGRAMS, Programs
 
@@ -53,9 +55,9 @@ def embed(params: Params, token_ids: jax.Array) -> jax.Array:
     return _look_up(params["embedding"], token_ids)
 
 
-def head(params: Params, hidden: jax.Array) -> jax.Array:
-    """[..., width] -> float32 logits [..., head rows]"""
-    return _project(hidden, params["head" if "head" in params else "embedding"]["weight"], jnp.float32)
+def head(params: Params, hidden: jax.Array, *, whole: bool = True) -> jax.Array:
+    """[..., width] -> float32 logits [..., head rows]. On a mesh, `whole` gives each device all of them."""
+    return _logits(params["head" if "head" in params else "embedding"]["weight"], hidden, whole)
 
 
 def forward(
@@ -107,12 +109,14 @@ def forward(
     return Forward(hidden, bookkeeping and dataclasses.replace(bookkeeping, layers=tuple(states)), recorded)
 
 
-_project = jax.jit(project, static_argnums=2)
+@functools.partial(jax.jit, static_argnums=2)
+def _logits(matrix: Any, hidden: jax.Array, whole: bool) -> jax.Array:
+    return laid_out(project_on_mesh(hidden, matrix, jnp.float32), mesh_of(matrix) if whole else None)
 
 
 @jax.jit
 def _look_up(params: Params, token_ids: jax.Array) -> jax.Array:
-    return bind(Embedding, *params["weight"].shape, params=params)(token_ids)
+    return by_rows(bind(Embedding, *params["weight"].shape, params=params)(token_ids), mesh_of(params))
 
 
 def _reorder(tree: Any, order: jax.Array) -> Any:
@@ -132,7 +136,8 @@ def _begin(
     if cache is not None:
         starts, room = cache.lengths, cache.capacity - cache.lengths
         overflowed, counts = cache.overflowed | (counts > room), jnp.minimum(counts, room)
-        cache = dataclasses.replace(cache, lengths=starts + counts, overflowed=overflowed)
+        # Whole on every device, because each process checks them.
+        cache = laid_out(dataclasses.replace(cache, lengths=starts + counts, overflowed=overflowed), mesh_of(cache))
     # Zeroed, because a masked weight of 0 times a NaN in the padding would still be NaN.
     per_token = jax.tree.map(lambda leaf: jnp.where(valid[..., None], leaf, 0), per_token)
     per_token, rotation = _reorder((per_token, text_rotation(rope, positions)), order)
@@ -142,7 +147,9 @@ def _begin(
 def _apply_block(
     config: BlockConfig, norm: NormConfig, params: Params, x: jax.Array, span: Span, state: LayerState | None
 ) -> tuple[jax.Array, LayerState | None, Routing | None]:
-    return bind(Block, config, x.shape[-1], norm, params=params)(x, span, state)
+    x, state, routing = bind(Block, config, x.shape[-1], norm, params=params)(x, span, state)
+    mesh = mesh_of(params)
+    return by_rows(x, mesh), laid_out_state(config.mixer, state, mesh), routing
 
 
 def _mix_and_route(

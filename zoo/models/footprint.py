@@ -1,24 +1,49 @@
 """The device memory that a model needs besides its weights."""
 
+import dataclasses
 import math
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from zoo.configs.decoder import AttentionConfig, BlockConfig, DecoderConfig, LatentAttentionConfig, MoeConfig
 from zoo.configs.vision import VisionConfig
 from zoo.layers import attend, experts
 from zoo.layers.block import Block
 from zoo.layers.kernels import mosaic
-from zoo.layers.quantized import bytes_of
+from zoo.layers.kernels.dispatch import tpu_kernels
+from zoo.layers.mesh import AnyMesh
 from zoo.layers.weights import shape_of, weights_of
-from zoo.models.cache import empty_cache
+from zoo.models.cache import Cache, empty_cache, state_layout
 
 # Float32 copies that XLA keeps of a projection's results, of attention scores, and of logits while sampling.
 _RESULT_COPIES, _SCORE_COPIES, _LOGIT_COPIES = 3, 2, 8
 
 
-def cache_bytes(config: DecoderConfig, batch: int, capacity: int, dtype: jnp.dtype) -> int:
-    return bytes_of(empty_cache.eval_shape(config, batch, capacity, dtype))
+def cache_layout(config: DecoderConfig, batch: int, capacity: int, dtype: jnp.dtype, mesh: AnyMesh | None) -> Cache:
+    """A description of the cache that `empty_cache` would make."""
+    cache = empty_cache.eval_shape(config, batch, capacity, dtype)
+    if mesh is None:
+        return cache
+    layers = (state_layout(block.mixer, state, mesh) for block, state in zip(config.blocks, cache.layers, strict=True))
+    shardings = dataclasses.replace(jax.tree.map(lambda _: NamedSharding(mesh, P()), cache), layers=tuple(layers))
+    return jax.tree.map(lambda leaf, sharding: leaf.update(sharding=sharding), cache, shardings)
+
+
+def device_bytes(tree: Any) -> int:
+    """What one device holds of these arrays, or of these descriptions."""
+
+    def share(leaf: Any) -> tuple[int, ...]:
+        return leaf.sharding.shard_shape(leaf.shape) if getattr(leaf, "sharding", None) else leaf.shape
+
+    return sum(math.prod(share(leaf)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def cache_bytes(config: DecoderConfig, batch: int, capacity: int, dtype: jnp.dtype, mesh: AnyMesh | None = None) -> int:
+    return device_bytes(cache_layout(config, batch, capacity, dtype, mesh))
 
 
 def decoder_work(config: DecoderConfig, batch: int, chunk: int, capacity: int, dtype: jnp.dtype, widens: bool) -> int:
@@ -47,7 +72,7 @@ def _layer_work(
         mixing += 2 * capacity * mixer.heads * (mixer.key_dim + mixer.value_dim) * dtype.itemsize
     if isinstance(moe := block.feed_forward, MoeConfig):
         feeding = experts.work_bytes(moe, config.width, tokens, dtype)
-    # Only the Hopper kernel widens a whole bank of experts at once.
-    widest = max(math.prod(shape if mosaic.available(dtype) else shape[-2:]) for shape in shapes)
+    # Only the kernels widen a whole bank of experts at once.
+    widest = max(math.prod(shape if mosaic.available(dtype) or tpu_kernels(dtype) else shape[-2:]) for shape in shapes)
     # The mixer's work space is free again when the experts run.
     return results + max(mixing, feeding) + widens * widest * dtype.itemsize

@@ -1,13 +1,19 @@
 """All the weights of a language model, under the keys that `params` has."""
 
 from collections.abc import Mapping
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 
 from zoo.configs.model import ModelConfig
 from zoo.configs.quantization import INT8, Format
-from zoo.layers.weights import Path, Weight, shape_of
+from zoo.layers.quantized import quantize
+from zoo.layers.weights import Params, Path, Weight, draw_weights, nest, shape_of, weights_of
 from zoo.models.decoder import Decoder
+from zoo.models.placing import distribute, split_axis
 from zoo.models.tower import Tower
 
 
@@ -27,3 +33,14 @@ def quantized_formats(weights: Mapping[Path, Weight], target: Format | None) -> 
     matrices = [p for p, w in weights.items() if p[0] == "decoder" and w.quantizable and shape_of(w)[-2] > 1]
     bulk = "experts" if any("experts" in path for path in matrices) else "blocks"
     return {path: target if bulk in path else INT8 for path in matrices}
+
+
+def random_params(config: ModelConfig, seed: int, dtype: jnp.dtype, target: Format | None, mesh: Mesh | None) -> Params:
+    """The same values on any mesh. A device has at most one weight whole and in full precision."""
+    module, made = ModelWeights(config), {}
+    weights = weights_of(module)
+    formats = quantized_formats(weights, target)
+    for path, drawn in draw_weights(module, jax.random.key(seed), dtype):
+        leaf: Any = jax.block_until_ready(quantize(drawn, formats[path], dtype)) if path in formats else drawn
+        made[path] = leaf if mesh is None else distribute(mesh, split_axis(path, weights[path]), leaf)
+    return nest(made)

@@ -1,0 +1,171 @@
+"""Meshes against one device. test_meshes.py runs this file with eight simulated devices."""
+
+import dataclasses
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import zoo
+from tests.support.compare import assert_close, compilations
+from tests.support.fp8 import raw_tensors, write_fp8
+from tests.support.sharded import CONFIG, EXPERTS
+from tests.support.tiny import DENSE, picture, token_ids, write_checkpoint
+from zoo.configs.decoder import BlockConfig, KdaConfig, LatentAttentionConfig, MlpConfig
+from zoo.configs.rope import RopeConfig
+from zoo.layers.experts import Experts
+from zoo.layers.router import Routing
+from zoo.layers.weights import bind, leaves_of
+from zoo.models.footprint import device_bytes
+
+IDS = token_ids(4, 13)
+PROMPTS = [IDS[0], IDS[1, :5], IDS[2, :9], IDS[3]]
+MESHES = ["data=2,expert=4", "tensor=4,expert=2", "expert=8"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    with jax.default_device(jax.devices()[0]):
+        return write_checkpoint(CONFIG, tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def on(folder):
+    return functools.cache(lambda mesh, **options: zoo.load(folder, mesh=mesh, **options))
+
+
+def replies(model):
+    found = model.generate_batch(PROMPTS, max_new_tokens=7, temperature=0.8, seed=3, ignore_eos=True, logprobs=True)
+    return [reply.token_ids for reply in found], np.array([reply.logprobs for reply in found])
+
+
+def experts_of(params, layer):
+    return params["decoder"]["blocks"][layer]["feed_forward"]["experts"]
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_logits_and_tokens_equal_one_device(on, mesh):
+    assert_close(on(mesh).logits(IDS), on("single").logits(IDS))
+    (tokens, logprobs), expected = replies(on(mesh)), replies(on("single"))
+    assert tokens == expected[0]
+    assert_close(logprobs, expected[1])
+    with compilations() as compiled:
+        replies(on(mesh))
+    assert not compiled
+
+
+@pytest.mark.parametrize("mesh", MESHES[:2])
+def test_gradients_equal_one_device(on, mesh):
+    def gradients(model):
+        loss = jax.grad(lambda params: jnp.sum(jnp.sin(model.logits_fn(params, IDS))))
+        return dict(leaves_of(jax.device_get(jax.jit(loss)({"decoder": model.params["decoder"]}))))
+
+    found = gradients(on(mesh))
+    for path, expected in gradients(on("single")).items():
+        assert_close(found[path][: len(expected)], expected)
+        assert not found[path][len(expected) :].any()
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_each_device_holds_its_share(on, folder, mesh):
+    model, ways = on(mesh), 4 if "data" in mesh else 8
+    for layer, count in enumerate(EXPERTS):
+        whole, bank = (experts_of(m.params, layer)["gate_up"] for m in (on("single"), model))
+        assert {shard.data.nbytes for shard in bank.addressable_shards} == {whole.nbytes // count * -(-count // ways)}
+    decoder, cache = model.params["decoder"], model.init_cache(8, 256)
+    for leaf in (decoder["embedding"], decoder["head"], decoder["blocks"][1]["mixer"]["qkv"]):
+        assert device_bytes(leaf) * ways == leaf["weight"].nbytes
+    for leaf in (cache.layers[0].memory, cache.layers[1].keys):
+        assert device_bytes(leaf) * 8 == leaf.nbytes
+    for plan in (model.plan(batch=8, context=256), zoo.inspect(folder, mesh=mesh, batch=8, context=256).plan):
+        assert (plan.weights, plan.cache) == (device_bytes(model.params), device_bytes(cache))
+    assert repr(model).split(" parameters")[0] == repr(on("single")).split(" parameters")[0]
+
+
+@pytest.mark.parametrize("mesh", MESHES[:2])
+def test_no_weight_and_no_cache_travels(on, mesh):
+    model = on(mesh)
+    step = jax.jit(model.decode_step).lower(model.params, model.init_cache(8, 256), np.zeros(8, np.int32))
+    moves = re.findall(
+        r"= (.*?) (?:all-gather|all-to-all|all-reduce|collective-permute)\S*\(", step.compile().as_text()
+    )
+    shapes = {tuple(map(int, shape.split(","))) for move in moves for shape in re.findall(r"\[([\d,]+)\]", move)}
+    # The largest activation is the logits. The widths of experts and of the cache are those of nothing else.
+    assert shapes and max(map(np.prod, shapes)) <= 8 * CONFIG.decoder.vocab_size
+    assert not any({19, 38, 256} & set(shape) for shape in shapes)
+
+
+def test_no_token_is_dropped_when_one_device_gets_all(on):
+    moe, rng = CONFIG.decoder.blocks[0].feed_forward, np.random.default_rng(0)
+    x, weights = rng.normal(size=(2, 150, 48)).astype(np.float32), rng.random((2, 150, 3), np.float32)
+    routing = Routing(np.broadcast_to(np.arange(4, 7, dtype=np.int32), weights.shape), weights)
+    apply = jax.jit(lambda params: bind(Experts, moe, 48, params=params)(x, routing))
+    assert_close(*(apply(experts_of(on(mesh).params, 0)) for mesh in (MESHES[0], "single")))
+
+
+def test_quantised_weights_and_saving(on, folder, tmp_path):
+    fp8, _ = write_fp8(folder, tmp_path, r"language_model.*(_proj|in_proj_qkv)\.weight|mlp\.experts", block=(16, 16))
+    for source, quantize in ((folder, "int4"), (fp8, None)):
+        models = [zoo.load(source, mesh=mesh, quantize=quantize) for mesh in (MESHES[0], "single")]
+        assert_close(*(model.logits(IDS) for model in models))
+        assert device_bytes(experts_of(models[0].params, 0)) * 4 == device_bytes(experts_of(models[1].params, 0))
+        for index, model in enumerate(models):
+            model.save(tmp_path / f"{quantize}{index}")
+        assert raw_tensors(tmp_path / f"{quantize}0") == raw_tensors(tmp_path / f"{quantize}1")
+
+
+def test_a_picture_a_reduced_head_and_a_session(on):
+    found = []
+    for mesh in (MESHES[1], "single"):
+        model = on(mesh, lm_head_token_ids=tuple(range(9, 1, -1)))
+        session = model.create_decode_session(capacity=64)
+        session.prefill_embeddings(model.encode_image(picture(70, 50)))
+        found.append(model.lm_head(model.params, session.run_embedding_step(model.token_embedding(model.params, 5))))
+    assert_close(*found)
+
+
+def test_other_mixers_with_random_weights_on_the_default_mesh():
+    blocks = tuple(BlockConfig(m, MlpConfig(40)) for m in (KdaConfig(8, 6), LatentAttentionConfig(8, 22, 6, 4, 6)))
+    config = dataclasses.replace(DENSE, decoder=dataclasses.replace(DENSE.decoder, blocks=blocks, rope=RopeConfig(4)))
+    spread, single = zoo.random(config), zoo.random(config, mesh="single")
+    assert (dict(spread.mesh.shape), single.mesh) == ({"tensor": 8}, None)
+    assert_close(*(model.prefill(model.params, model.init_cache(1, 32), IDS[:1])[0] for model in (spread, single)))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_the_callers_own_mesh_and_context(on, folder, kind):
+    mesh = jax.make_mesh((2, 4), ("data", "expert"), (kind, kind))
+    expected, expected_tokens = np.asarray(on("single").logits(IDS)), replies(on("single"))[0]
+    with jax.set_mesh(mesh):
+        model, ids = zoo.load(folder, mesh=mesh), jax.device_put(IDS, NamedSharding(mesh, P("data")))
+        assert_close(model.logits(ids) + jnp.zeros(expected.shape), expected)
+        assert replies(model)[0] == expected_tokens
+
+        @jax.jit
+        def last_logits(params, cache, ids):
+            _, cache = model.prefill(params, cache, ids[:, :-1])
+            return model.decode_step(params, cache, ids[:, -1])[0] + 0 * ids[:, :1]
+
+        assert_close(last_logits(model.params, model.init_cache(4, 32), ids), expected[:, -1])
+
+
+def test_the_default_mesh_and_bad_ones(on, folder):
+    assert dict(on(None).mesh.shape) == {"expert": 8} and on(None, cpu_expert_layers=1).mesh is None
+    assert on(Mesh(jax.devices()[2:4], ("tensor",))).mesh.size == 2
+    for mesh, message in [
+        ("data=2,expert=3", "needs 6 devices, but JAX has 8"),
+        ("data=2,model=4", "among data, expert, tensor"),
+        ("data=2,data=4", "each once"),
+        (Mesh(jax.devices(), ("x",)), r"it has \['x'\]"),
+        ("data=0", "must be a jax.sharding.Mesh"),
+        (8, "must be a jax.sharding.Mesh"),
+    ]:
+        with pytest.raises(zoo.InputError, match=message):
+            zoo.load(folder, mesh=mesh)
+    with pytest.raises(zoo.InputError, match="do not go with a mesh"):
+        zoo.load(folder, mesh="expert=8", disk_experts=True)
