@@ -1,5 +1,6 @@
 """The convolutional autoencoder of latent diffusion models."""
 
+import math
 from dataclasses import dataclass
 
 from zoo.errors import ConfigError
@@ -10,7 +11,9 @@ class VaeConfig:
     """`widths` has the channels at each resolution, finest first; each level after the first halves the picture.
 
     A denoiser's latent is (raw - offset) * scaling_factor / latents_std, where the offset is `shift_factor` or the
-    per-channel `latents_mean`. `force_upcast` says that the activations of these weights overflow float16.
+    per-channel `latents_mean`. A `scaling_factor` of None is unknown, which leaves only raw latents. With a `patch`
+    (FLUX.2), latents are instead packed into patches of that size and whitened by statistics among the weights.
+    `force_upcast` says that the activations of these weights overflow float16.
     """
 
     widths: tuple[int, ...] = (128, 256, 512, 512)
@@ -22,18 +25,26 @@ class VaeConfig:
     mid_attention: bool = True
     quant_conv: bool = True
     post_quant_conv: bool = True
-    scaling_factor: float = 0.18215
+    scaling_factor: float | None = 0.18215
     shift_factor: float = 0.0
     latents_mean: tuple[float, ...] | None = None
     latents_std: tuple[float, ...] | None = None
     force_upcast: bool = True
+    decoder_widths: tuple[int, ...] | None = None
+    patch: tuple[int, int] | None = None
+    patch_eps: float = 1e-4
 
     def __post_init__(self) -> None:
-        if not self.widths or any(width % self.norm_groups for width in self.widths):
-            raise ConfigError(
-                f"the VAE's widths (block_out_channels) must be one or more multiples of its {self.norm_groups} "
-                f"norm groups, not {list(self.widths)}"
-            )
+        for widths in (self.widths, self.decoder_widths or self.widths):
+            if not widths or any(width % self.norm_groups for width in widths):
+                raise ConfigError(
+                    f"the VAE's widths (block_out_channels) must be one or more multiples of its {self.norm_groups} "
+                    f"norm groups (norm_num_groups), not {list(widths)}"
+                )
+            if len(widths) != len(self.widths):
+                raise ConfigError(f"the decoder has {len(widths)} levels, but the encoder has {len(self.widths)}")
+        if self.decoder_widths and self.patch is None:
+            raise ConfigError("decoder_widths needs a patch: only FLUX.2's checkpoint format can describe them")
         for name, values in (("latents_mean", self.latents_mean), ("latents_std", self.latents_std)):
             if values is not None and len(values) != self.latent_channels:
                 raise ConfigError(f"{name} has {len(values)} values for {self.latent_channels} latent channels")
@@ -50,6 +61,19 @@ class VaeConfig:
         """Along each side."""
         return 1 << (len(self.widths) - 1)
 
+    def latent_cell(self, raw: bool) -> tuple[int, int, int]:
+        """The rows and columns of pixels that one latent position stands for, and its channels."""
+        patch, side = (1, 1) if raw or self.patch is None else self.patch, self.pixels_per_latent
+        return side * patch[0], side * patch[1], self.latent_channels * math.prod(patch)
+
+    def lookalikes(self) -> list[str]:
+        """The scale and shift of each published VAE with latents of this shape, in words."""
+        return [
+            f"{preset.scaling_factor} and {preset.shift_factor:g} for {name}"
+            for name, preset in VAE_PRESETS.items()
+            if preset.patch is None and preset.latent_cell(True) == self.latent_cell(True)
+        ]
+
 
 VAE_PRESETS: dict[str, VaeConfig] = {
     "sd-vae": VaeConfig(),
@@ -60,4 +84,5 @@ VAE_PRESETS: dict[str, VaeConfig] = {
     "flux1-vae": VaeConfig(
         latent_channels=16, quant_conv=False, post_quant_conv=False, scaling_factor=0.3611, shift_factor=0.1159
     ),
+    "flux2-vae": VaeConfig(latent_channels=32, scaling_factor=None, patch=(2, 2)),
 }

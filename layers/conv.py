@@ -16,6 +16,23 @@ def _kernel_uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return fan_in_uniform(key, (shape[0], math.prod(shape[1:]))).reshape(shape)
 
 
+def convolve(
+    x: jax.Array, kernel: jax.Array, bias: jax.Array, *, stride: int = 1, padding: int | None = None
+) -> jax.Array:
+    """[batch, h, w, in] with a kernel [out, rows, columns, in]. By default the padding keeps h and w / stride."""
+    # A CPU has no fast 16-bit convolution.
+    dtype = jnp.float32 if on_cpu() else x.dtype
+    y = lax.conv_general_dilated(
+        x.astype(dtype),
+        kernel.astype(dtype),
+        window_strides=(stride, stride),
+        padding="SAME" if padding is None else [(padding, padding)] * 2,
+        dimension_numbers=("NHWC", "OHWI", "NHWC"),
+        precision=precision_for(dtype),
+    )
+    return (y + bias.astype(dtype)).astype(x.dtype)
+
+
 class Conv(nnx.Module):
     """The kernel is [out, size, size, in], as cuDNN wants it. With a stride of 2, the padding goes after the data."""
 
@@ -26,14 +43,4 @@ class Conv(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[batch, h, w, in] -> [batch, h / stride, w / stride, out]"""
-        # A CPU has no fast 16-bit convolution.
-        dtype = jnp.float32 if on_cpu() else x.dtype
-        y = lax.conv_general_dilated(
-            x.astype(dtype),
-            self.weight[...].astype(dtype),
-            window_strides=(self.stride, self.stride),
-            padding="SAME",
-            dimension_numbers=("NHWC", "OHWI", "NHWC"),
-            precision=precision_for(dtype),
-        )
-        return (y + self.bias[...].astype(dtype)).astype(x.dtype)
+        return convolve(x, self.weight[...], self.bias[...], stride=self.stride)

@@ -6,8 +6,9 @@ from flax import nnx
 
 from zoo.layers.attend import attend
 from zoo.layers.conv import Conv
-from zoo.layers.group_norm import GroupNorm
+from zoo.layers.group_norm import GroupNorm, Moments
 from zoo.layers.linear import Linear
+from zoo.layers.upsampling import upsample_by_phases
 
 
 class NormConv(nnx.Module):
@@ -18,7 +19,10 @@ class NormConv(nnx.Module):
         self.conv = Conv(inputs, outputs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.conv(jax.nn.silu(self.norm(x)))
+        return self.conv(self.activate(x))
+
+    def activate(self, x: jax.Array, moments: Moments | None = None) -> jax.Array:
+        return jax.nn.silu(self.norm(x, moments))
 
 
 class ResidualBlock(nnx.Module):
@@ -40,21 +44,16 @@ class SpatialAttention(nnx.Module):
         self.out = Linear(width, width, (None, None), bias=True)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        batch, rows, columns, width = x.shape
-        queries, keys, values = self.qkv.split(self.norm(x).reshape(batch, rows * columns, 1, width))
-        mixed = attend(queries, keys, values, jnp.full(batch, rows * columns))
-        return x + self.out(mixed).reshape(x.shape)
+        queries, keys, values = self.project(x)
+        return self.mix(x, queries, keys, values, keys.shape[1])
 
+    def project(self, x: jax.Array, moments: Moments | None = None) -> list[jax.Array]:
+        """Queries, keys and values, each [batch, h * w, 1, channels]."""
+        return self.qkv.split(self.norm(x, moments).reshape(len(x), -1, 1, x.shape[-1]))
 
-class MidBlock(nnx.Module):
-    def __init__(self, width: int, groups: int, *, attention: bool) -> None:
-        self.before = ResidualBlock(width, width, groups)
-        self.attention = SpatialAttention(width, groups) if attention else None
-        self.after = ResidualBlock(width, width, groups)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = self.before(x)
-        return self.after(x if self.attention is None else self.attention(x))
+    def mix(self, x: jax.Array, queries: jax.Array, keys: jax.Array, values: jax.Array, count: int) -> jax.Array:
+        """`x` plus what its queries find in the first `count` keys."""
+        return x + self.out(attend(queries, keys, values, jnp.full(len(x), count))).reshape(x.shape)
 
 
 class Downsample(nnx.Module):
@@ -70,7 +69,21 @@ class Upsample(nnx.Module):
         self.conv = Conv(width, width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.conv(x.repeat(2, axis=1).repeat(2, axis=2))
+        return upsample_by_phases(x, self.conv.weight[...], self.conv.bias[...])
+
+
+# What half an autoencoder is a sequence of.
+Stage = Conv | NormConv | ResidualBlock | SpatialAttention | Downsample | Upsample
+
+
+class MidBlock(nnx.Module):
+    def __init__(self, width: int, groups: int, *, attention: bool) -> None:
+        self.before = ResidualBlock(width, width, groups)
+        self.attention = SpatialAttention(width, groups) if attention else None
+        self.after = ResidualBlock(width, width, groups)
+
+    def stages(self) -> list[Stage | None]:
+        return [self.before, self.attention, self.after]
 
 
 class Level(nnx.Module):
@@ -82,7 +95,5 @@ class Level(nnx.Module):
         self.blocks = nnx.List(ResidualBlock(outputs if index else inputs, outputs, groups) for index in range(blocks))
         self.resample = resample(outputs) if resample else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for block in self.blocks:
-            x = block(x)
-        return x if self.resample is None else self.resample(x)
+    def stages(self) -> list[Stage | None]:
+        return [*self.blocks, self.resample]

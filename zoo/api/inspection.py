@@ -16,13 +16,14 @@ from zoo.api.remedies import remedies
 from zoo.api.request import Request
 from zoo.checkpoint.names import NameTable
 from zoo.checkpoint.shards import Listing, list_tensors
-from zoo.checkpoint.source import Source, open_source
+from zoo.checkpoint.source import Source, open_file, open_source
+from zoo.checkpoint.tensors import read_header
 from zoo.configs.decoder import MoeConfig
 from zoo.configs.fields import Fields, parse_json
 from zoo.configs.overrides import apply_overrides
 from zoo.configs.quantization import read_fp8_format
 from zoo.errors import CheckpointError
-from zoo.families import autoencoder_kl
+from zoo.families import autoencoder_kl, vae_file
 from zoo.families.registry import read_config
 from zoo.layers.quantized import bytes_of, formats_in
 from zoo.layers.weights import dtype_of, shape_of
@@ -83,6 +84,10 @@ def inspect(
     """Describe a checkpoint without fetching its weights. The arguments are those of `load`."""
     request = Request.of(dtype, **options)
     held_in = request.dtype
+    if file := open_file(model, revision=revision, subfolder=subfolder):
+        request.refuse_for_vae(file.name)
+        found = vae_file.describe({name: tensor.shape for name, tensor in read_header(file).items()}, overrides, file)
+        return _report("AutoencoderKL", found.table, found.listing, None, held_in)
     source = open_source(model, revision=revision, subfolder=subfolder, files=["config.json"])
     values = parse_json(source.small_files(["config.json"])["config.json"], "config.json")
     if is_diffusers(values):

@@ -15,12 +15,12 @@ from zoo.api.head import with_head_rows
 from zoo.api.model import Model
 from zoo.api.remedies import check_fit
 from zoo.api.request import PARTS, Request
-from zoo.api.vae import load_vae, random_vae
+from zoo.api.vae_loading import load_vae, random_vae
 from zoo.checkpoint.formats import as_unquantized
 from zoo.checkpoint.names import NameTable
 from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.shards import open_tensors, read_index
-from zoo.checkpoint.source import open_source
+from zoo.checkpoint.source import open_file, open_source
 from zoo.checkpoint.tensors import StoredTensor
 from zoo.configs.fields import Fields, parse_json
 from zoo.configs.model import ModelConfig
@@ -53,7 +53,7 @@ def load(
     progress: bool | None = None,
     **options: Any,
 ) -> Any:
-    """Open a folder or a hub repository as a `Model`, or as a `Vae` if it is a diffusers checkpoint.
+    """Open a folder or a hub repository as a `Model`, or a diffusers checkpoint or single file as a `Vae`.
 
     Args:
         dtype: "float32", "bfloat16" or "float16". The default suits the device.
@@ -74,12 +74,15 @@ def load(
     request = Request.of(dtype, quantize=quantize, **options)
     if mesh is not None:
         raise InputError(f"mesh={mesh!r} is not implemented; a model runs on the default device")
+    if file := open_file(model, revision=revision, subfolder=subfolder):
+        request.refuse_for_vae(file.name)
+        return load_vae(file, {}, overrides or {}, dtype=dtype, progress=progress)
     source = open_source(model, revision=revision, subfolder=subfolder)
     files = source.small_files()
     values = parse_json(files["config.json"], "config.json")
     if is_diffusers(values):
         request.refuse_for_vae(source.name)
-        return load_vae(source, apply_overrides(values, overrides or {}), dtype=dtype, progress=progress)
+        return load_vae(source, values, overrides or {}, dtype=dtype, progress=progress)
 
     # Everything small is checked before any weight is fetched.
     config, fp8 = read_config(values, overrides), read_fp8_format(Fields(values))

@@ -1,42 +1,52 @@
 """The VAE that users hold."""
 
 import dataclasses
-import functools
-import json
 import os
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike, DTypeLike
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+from PIL import Image
 
-from zoo.api.dtypes import resolve_dtype
 from zoo.checkpoint.origin import Origin
-from zoo.checkpoint.read import read_params
-from zoo.checkpoint.shards import open_tensors
-from zoo.checkpoint.source import Source
 from zoo.checkpoint.write import write_checkpoint
-from zoo.configs.fields import Fields
 from zoo.configs.vae import VaeConfig
 from zoo.errors import InputError, NumericsError
-from zoo.families import autoencoder_kl
-from zoo.layers.weights import Params, bind, initialize
-from zoo.models.vae import Autoencoder, VaeDecoder, VaeEncoder, denormalize_latents, normalize_latents
+from zoo.inputs.pixels import Crop, is_count, size_rule, to_images, to_pixels
+from zoo.layers.weights import Params
+from zoo.models.vae_latents import offset_and_scale
+from zoo.models.vae_programs import Pass, run
+
+
+class Posterior(NamedTuple):
+    """The encoder's diagonal Gaussian over latents. Both fields are float32 [batch, h, w, channels]."""
+
+    mean: jax.Array
+    log_variance: jax.Array
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        if not _is_key(key):
+            raise InputError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}")
+        return self.mean + jnp.exp(self.log_variance / 2) * jax.random.normal(key, self.mean.shape, self.mean.dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Vae:
     """Pixels to latents and back, channels last. It computes in `dtype`, and its results are float32.
 
-    Latents are a denoiser's, shifted and scaled as the config says, unless a call is given `raw=True`.
+    Latents are a denoiser's, normalised as the checkpoint says, unless a call is given `raw=True`. `tile` bounds
+    device memory to about that of `tile` x `tile` raw latents, and changes the result by rounding only.
+    The calls that end in `_fn` are pure, for a caller's `jit`, `scan` or `grad`: they check shapes, but no values.
     """
 
     config: VaeConfig
     params: Params
     dtype: jnp.dtype
     origin: Origin
+    mesh: Mesh | None = None
 
     def decode(self, latents: ArrayLike, *, tile: int | None = None, raw: bool = False) -> jax.Array:
         """[batch, h, w, latent channels] -> pixels [batch, 8h, 8w, 3] in about [-1, 1], checked to be finite."""
@@ -44,36 +54,81 @@ class Vae:
         self._check_finite(pixels, latents, "latents")
         return pixels
 
-    def encode(self, pixels: ArrayLike, *, key: jax.Array | None = None, raw: bool = False) -> jax.Array:
+    def encode(
+        self, pixels: ArrayLike, *, key: jax.Array | None = None, tile: int | None = None, raw: bool = False
+    ) -> jax.Array:
         """[batch, 8h, 8w, 3] in [-1, 1] -> [batch, h, w, latent channels]: the mode, or with `key` a sample."""
-        latents = self.encode_fn(self.params, pixels, key=key, raw=raw)
+        latents = self.encode_fn(self.params, pixels, key=key, tile=tile, raw=raw)
         self._check_finite(latents, pixels, "pixels")
         return latents
 
+    def posterior(self, pixels: ArrayLike, *, tile: int | None = None, raw: bool = False) -> Posterior:
+        """The distribution that `encode` takes its mode or sample from."""
+        posterior = self.posterior_fn(self.params, pixels, tile=tile, raw=raw)
+        self._check_finite(posterior.mean + posterior.log_variance, pixels, "pixels")
+        return posterior
+
     def decode_fn(self, params: Params, latents: ArrayLike, *, tile: int | None = None, raw: bool = False) -> jax.Array:
-        """`decode` as a pure function, for a caller's `jit`, `scan` or `grad`. It checks shapes, but no values."""
-        if tile is not None:
-            raise InputError(f"tile={tile!r}: tiled decoding is not implemented; pass tile=None")
-        latents = _checked_batch(latents, "latents", self.config.latent_channels)
-        return _decode(params["decoder"], latents, self.config, self.dtype, raw)
+        channels, other = (self.config.latent_cell(kind)[2] for kind in (raw, not raw))
+        remedy = "use the VAE that their denoiser was trained with"
+        if other != channels:
+            remedy += f", or raw={not raw} for its {'packed' if raw else 'raw'} latents of {other} channels"
+        latents = _checked_batch(latents, "latents", channels, remedy)
+        return run(Pass(self.config, self.dtype, True, raw), params, latents, self.mesh, _checked_tile(tile))
 
     def encode_fn(
-        self, params: Params, pixels: ArrayLike, *, key: jax.Array | None = None, raw: bool = False
+        self,
+        params: Params,
+        pixels: ArrayLike,
+        *,
+        key: jax.Array | None = None,
+        tile: int | None = None,
+        raw: bool = False,
     ) -> jax.Array:
-        """`encode` as a pure function, for a caller's `jit`, `scan` or `grad`. It checks shapes, but no values."""
-        pixels = _checked_batch(pixels, "pixels", self.config.in_channels)
-        (height, width), multiple = pixels.shape[1:3], self.config.pixels_per_latent
-        if height % multiple or width % multiple:
+        posterior = self.posterior_fn(params, pixels, tile=tile, raw=raw)
+        return posterior.mean if key is None else posterior.sample(key)
+
+    def posterior_fn(
+        self, params: Params, pixels: ArrayLike, *, tile: int | None = None, raw: bool = False
+    ) -> Posterior:
+        pixels = _checked_batch(pixels, "pixels", self.config.in_channels, "convert the picture")
+        (height, width), multiple = pixels.shape[1:3], self.size_multiple(raw=raw)
+        if width % multiple[0] or height % multiple[1]:
             raise InputError(
-                f"the picture is {width} wide and {height} high, but each side must be a multiple of {multiple}; "
-                "crop, pad or resize it"
+                f"the picture is {width} wide and {height} high, but {size_rule(multiple)}; "
+                'crop, pad or resize it, as `vae.to_pixels(image, crop="multiple")` does'
             )
-        if key is not None and not _is_key(key):
-            raise InputError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}")
-        return _encode(params["encoder"], pixels, key, self.config, self.dtype, raw)
+        both = run(Pass(self.config, self.dtype, False, raw), params, pixels, self.mesh, _checked_tile(tile))
+        return Posterior(*jnp.split(both, 2, axis=-1))
+
+    def to_pixels(self, images: Any, *, resize: int | None = None, crop: Crop = None, raw: bool = False) -> np.ndarray:
+        """Whatever `zoo.read_image` takes, or a list of such -> float32 [batch, h, w, 3] in [-1, 1], for `encode`.
+
+        Args:
+            resize: The length to give the shorter side first.
+            crop: What to keep of the centre: a side, (width, height), or "multiple" for the most that can be encoded.
+            raw: Whether the pixels are for raw latents, which in FLUX.2 allows more sizes.
+        """
+        return to_pixels(images, self.size_multiple(raw=raw), resize=resize, crop=crop)
+
+    def to_images(self, pixels: ArrayLike) -> list[Image.Image]:
+        """What `decode` returns -> one PIL image for each row."""
+        return to_images(pixels)
+
+    def size_multiple(self, *, raw: bool = False) -> tuple[int, int]:
+        """What a picture's width and height must be multiples of."""
+        rows, columns, _ = self.config.latent_cell(raw)
+        return columns, rows
+
+    def normalization(self) -> dict[str, Any]:
+        """As JSON values: a denoiser's latent is (raw - offset) * scale, once raw is packed by `patch`, if any."""
+        offset, scale = (np.asarray(part).tolist() for part in offset_and_scale(self.config, self.params))
+        return {"offset": offset, "scale": scale, "patch": self.config.patch and list(self.config.patch)}
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write a diffusers folder, with the tensor names that were loaded."""
+        """Write a diffusers folder. One that was loaded from such a folder keeps its tensor names."""
+        # An unknown scale is refused here, because a config without one would mean 0.18215.
+        self.normalization()
         write_checkpoint(folder, self.origin, self.params, overwrite=overwrite)
 
     def __repr__(self) -> str:
@@ -95,48 +150,10 @@ class Vae:
         raise NumericsError(f"the VAE's result is not finite in {self.dtype}; check its weights and the {name}' scale")
 
 
-def load_vae(source: Source, config_values: dict[str, Any], *, dtype: DTypeLike | None, progress: bool | None) -> Vae:
-    config = autoencoder_kl.read_config(Fields(config_values))
-    dtype = _working_dtype(config, dtype)
-    tensors = open_tensors(source, autoencoder_kl.weights_stem(source))
-    listing = {name: tensor.shape for name, tensor in tensors.items()}
-    table = autoencoder_kl.name_table(config, listing)
-    table.check(listing, source.name)
-    origin = Origin(_small_files(config_values), table, tensors, autoencoder_kl.STEM)
-    return Vae(config, read_params(table, tensors, dtype, progress=progress), dtype, origin)
-
-
-def random_vae(config: VaeConfig, *, dtype: DTypeLike | None, seed: int) -> Vae:
-    dtype = _working_dtype(config, dtype)
-    files = _small_files(autoencoder_kl.write_config(config))
-    origin = Origin(files, autoencoder_kl.name_table(config, {}), stem=autoencoder_kl.STEM)
-    return Vae(config, initialize(Autoencoder(config), key=jax.random.key(seed), dtype=dtype), dtype, origin)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _decode(params: Params, latents: jax.Array, config: VaeConfig, dtype: jnp.dtype, raw: bool) -> jax.Array:
-    if not raw:
-        latents = denormalize_latents(config, latents.astype(jnp.float32))
-    return bind(VaeDecoder, config, params=params)(latents.astype(dtype))
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _encode(
-    params: Params, pixels: jax.Array, key: jax.Array | None, config: VaeConfig, dtype: jnp.dtype, raw: bool
-) -> jax.Array:
-    latents, log_variance = bind(VaeEncoder, config, params=params)(pixels.astype(dtype))
-    if key is not None:
-        latents += jnp.exp(log_variance / 2) * jax.random.normal(key, latents.shape, latents.dtype)
-    return latents if raw else normalize_latents(config, latents)
-
-
-def _working_dtype(config: VaeConfig, dtype: DTypeLike | None) -> jnp.dtype:
-    resolved = resolve_dtype(dtype)
-    return jnp.dtype(jnp.float32) if resolved == jnp.float16 and config.force_upcast else resolved
-
-
-def _small_files(config_values: Mapping[str, Any]) -> dict[str, bytes]:
-    return {"config.json": json.dumps(config_values, indent=2).encode() + b"\n"}
+def _checked_tile(tile: int | None) -> int | None:
+    if tile is not None and not is_count(tile):
+        raise InputError(f"tile must be a positive number of latent pixels, such as 64, or None; not {tile!r}")
+    return tile and int(tile)
 
 
 def _is_key(key: Any) -> bool:
@@ -147,15 +164,15 @@ def _is_key(key: Any) -> bool:
     return key.dtype == np.uint32 and key.ndim == 1
 
 
-def _checked_batch(given: ArrayLike, name: str, channels: int) -> jax.Array:
+def _checked_batch(given: ArrayLike, name: str, channels: int, remedy: str) -> jax.Array:
     """`given` as a floating-point [batch, h, w, channels]. The channel axis is never guessed."""
     try:
         array = given if isinstance(given, jax.Array) else np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} must be a JAX or NumPy array: {error}") from None
     if not jnp.issubdtype(array.dtype, jnp.floating):
-        remedy = "; scale 8-bit values with `pixels / 127.5 - 1`" if name == "pixels" else ""
-        raise InputError(f"{name} must be an array of floating-point numbers, not of {array.dtype}{remedy}")
+        hint = "; convert images with `vae.to_pixels`, or 8-bit values with `/ 127.5 - 1`" if name == "pixels" else ""
+        raise InputError(f"{name} must be an array of floating-point numbers, not of {array.dtype}{hint}")
     problem = f"{name} must be [batch, height, width, {channels}], not {list(array.shape)}"
     if array.ndim != 4:
         one_picture = array.ndim == 3 and array.shape[-1] == channels
@@ -163,7 +180,6 @@ def _checked_batch(given: ArrayLike, name: str, channels: int) -> jax.Array:
     if array.shape[1] == channels != array.shape[-1]:
         raise InputError(f"{problem}; if they are channels first, pass `{name}.transpose(0, 2, 3, 1)`")
     if array.shape[-1] != channels:
-        remedy = "use the VAE that their denoiser was trained with" if name == "latents" else "convert the picture"
         raise InputError(f"{problem}; {remedy}")
     if array.size == 0:
         raise InputError(f"{name} of shape {list(array.shape)} are empty")

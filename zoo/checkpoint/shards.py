@@ -70,5 +70,5 @@ def _no_weights(source: Source, single: str) -> CheckpointError:
     others = sorted(
         path.name for kind in ("bin", "pt", "pth", "ckpt", "gguf") for path in source.folder.glob(f"*.{kind}")
     )
-    hint = f"; {others[0]} is not read, only safetensors files are" if others else ""
+    hint = f"; {others[0]} is not read, so convert it to safetensors" if others else ""
     return CheckpointError(f"{source.name} has neither {single} nor {single}.index.json{hint}")

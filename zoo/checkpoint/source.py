@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import glob
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -30,6 +31,8 @@ SMALL_FILES = (
     "processor_config.json",
 )
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_FILE = re.compile(rf"({_HUB_ID.pattern})/(.+)")
+_SAFE_SUFFIXES, _PICKLE_SUFFIXES = (".safetensors", ".sft"), (".ckpt", ".bin", ".pt", ".pth")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,10 +101,36 @@ def open_source(
             raise CheckpointError(f"{gguf} is {GGUF}")
         if source.repository is not None and name.lower().endswith("gguf"):
             raise CheckpointError(f"{name} has no config.json, and by its name holds {GGUF}")
-        pipeline = (source.folder / "model_index.json").is_file()
-        hint = '; it is a diffusers pipeline, so pass subfolder="vae"' if pipeline else ""
+        if (source.folder / "model_index.json").is_file():
+            # Of a diffusers pipeline, the VAE is the only part that we run.
+            return open_source(model, revision=revision, subfolder=str(PurePosixPath(subfolder, "vae")), files=files)
+        bare = next(source.folder.glob("*.safetensors"), None)
+        hint = f"; if {bare.name} is a VAE, give that file" if bare else ""
         raise CheckpointError(f"{PurePosixPath(name, subfolder)} has no config.json{hint}")
     return source
+
+
+def open_file(model: object, *, revision: str | None = None, subfolder: str | None = None) -> Path | None:
+    """The file, if `model` names one file of weights: a path, or owner/repository/path on the hub."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    name = os.fspath(model)
+    local = Path(name).expanduser()
+    if local.suffix.lower() not in (*_SAFE_SUFFIXES, *_PICKLE_SUFFIXES) or local.is_dir():
+        return None
+    on_hub = _HUB_FILE.fullmatch(name) if isinstance(model, str) and not Path(local.parts[0]).exists() else None
+    if not on_hub and not local.exists():
+        raise CheckpointError(f"{name} does not exist")
+    if local.suffix.lower() in _PICKLE_SUFFIXES:
+        raise CheckpointError(f"{name} is a pickled PyTorch file, which could run code; convert it to safetensors")
+    if subfolder or (revision is not None and not on_hub):
+        raise CheckpointError(f"{'subfolder' if subfolder else 'revision'} does not apply to the file {name}")
+    if not on_hub:
+        return local.absolute()
+    file = _download(on_hub[1], revision, "", [glob.escape(on_hub[2])]) / on_hub[2]
+    if not file.is_file():
+        raise CheckpointError(f"{on_hub[1]} has no file {on_hub[2]}")
+    return file
 
 
 def _download(repository: str, revision: str | None, subfolder: str, patterns: Collection[str]) -> Path:

@@ -1,5 +1,6 @@
-"""diffusers' AutoencoderKL: the VAE of Stable Diffusion 1 to 3.5, SDXL and FLUX.1."""
+"""diffusers' AutoencoderKL: the VAE of Stable Diffusion 1 to 3.5, SDXL and FLUX.1, and FLUX.2's variant."""
 
+import dataclasses
 from typing import Any
 
 from zoo.checkpoint.names import NameTable
@@ -11,7 +12,7 @@ from zoo.errors import CheckpointError
 from zoo.layers.vae_blocks import ResidualBlock
 from zoo.models.vae import Autoencoder, VaeDecoder, VaeEncoder
 
-CLASS_NAME = "AutoencoderKL"
+CLASS_NAME, PACKED_CLASS_NAME = "AutoencoderKL", "AutoencoderKLFlux2"
 STEM = "diffusion_pytorch_model"
 
 _HALF_STEM = f"{STEM}.fp16"
@@ -21,37 +22,62 @@ _OLD_ATTENTION = {"query": "qkv:query", "key": "qkv:key", "value": "qkv:value", 
 
 
 def read_config(fields: Fields) -> VaeConfig:
-    fields.choice("_class_name", (CLASS_NAME,))
+    packed = fields.choice("_class_name", (CLASS_NAME, PACKED_CLASS_NAME)) == PACKED_CLASS_NAME
+    # What diffusers assumes for a missing key differs between the two classes.
+    widths, blocks, channels = (VaeConfig.widths, 2, 32) if packed else ((64,), 1, 4)
+    default_levels = len(widths)
     fields.choice("act_fn", ("silu", "swish"), "silu")
     fields.ignore("_diffusers_version", "_name_or_path", "sample_size")
-    widths = fields.integers("block_out_channels", (64,), minimum=1)
+    widths = fields.integers("block_out_channels", widths, minimum=1)
     for key, kind in _BLOCK_TYPES.items():
-        if (found := fields.sequence(key, (kind,))) != (kind,) * len(widths):
+        if (found := fields.sequence(key, (kind,) * default_levels)) != (kind,) * len(widths):
             raise fields.error(
                 key,
                 f"is {list(found)}; only one {kind} for each of the {len(widths)} block_out_channels is implemented",
             )
-    return VaeConfig(
+    config = VaeConfig(
         widths=widths,
-        blocks_per_level=fields.integer("layers_per_block", 1),
-        latent_channels=fields.integer("latent_channels", 4),
+        blocks_per_level=fields.integer("layers_per_block", blocks),
+        latent_channels=fields.integer("latent_channels", channels),
         in_channels=fields.integer("in_channels", 3),
         out_channels=fields.integer("out_channels", 3),
         norm_groups=fields.integer("norm_num_groups", 32),
         mid_attention=fields.flag("mid_block_add_attention", True),
         quant_conv=fields.flag("use_quant_conv", True),
         post_quant_conv=fields.flag("use_post_quant_conv", True),
-        scaling_factor=fields.number("scaling_factor", VaeConfig.scaling_factor),
+        force_upcast=fields.flag("force_upcast", True),
+    )
+    return _with_packing(config, fields) if packed else _with_scaling(config, fields)
+
+
+def _with_packing(config: VaeConfig, fields: Fields) -> VaeConfig:
+    fields.ignore("batch_norm_momentum")
+    fields.expect(scaling_factor=None, shift_factor=None, latents_mean=None, latents_std=None)
+    patch, narrower = fields.integers("patch_size", (2, 2), minimum=1), "decoder_block_out_channels"
+    if len(patch) != 2:
+        raise fields.error("patch_size", f"must be two numbers, not {list(patch)}")
+    return dataclasses.replace(
+        config,
+        scaling_factor=None,
+        decoder_widths=fields.integers(narrower, minimum=1) if narrower in fields else None,
+        patch=patch,
+        patch_eps=fields.number("batch_norm_eps", VaeConfig.patch_eps),
+    )
+
+
+def _with_scaling(config: VaeConfig, fields: Fields) -> VaeConfig:
+    return dataclasses.replace(
+        config,
+        scaling_factor=fields.number("scaling_factor", 0.18215),
         shift_factor=fields.number("shift_factor", 0.0, positive=False),
         latents_mean=fields.numbers("latents_mean") if "latents_mean" in fields else None,
         latents_std=fields.numbers("latents_std") if "latents_std" in fields else None,
-        force_upcast=fields.flag("force_upcast", True),
     )
 
 
 def write_config(config: VaeConfig) -> dict[str, Any]:
-    return {
-        "_class_name": CLASS_NAME,
+    values = {
+        "_class_name": CLASS_NAME if config.patch is None else PACKED_CLASS_NAME,
         "act_fn": "silu",
         "block_out_channels": list(config.widths),
         **{key: [kind] * len(config.widths) for key, kind in _BLOCK_TYPES.items()},
@@ -63,11 +89,19 @@ def write_config(config: VaeConfig) -> dict[str, Any]:
         "mid_block_add_attention": config.mid_attention,
         "use_quant_conv": config.quant_conv,
         "use_post_quant_conv": config.post_quant_conv,
+        "force_upcast": config.force_upcast,
+    }
+    if config.patch is not None:
+        return values | {
+            "decoder_block_out_channels": config.decoder_widths and list(config.decoder_widths),
+            "patch_size": list(config.patch),
+            "batch_norm_eps": config.patch_eps,
+        }
+    return values | {
         "scaling_factor": config.scaling_factor,
         "shift_factor": config.shift_factor,
         "latents_mean": config.latents_mean and list(config.latents_mean),
         "latents_std": config.latents_std and list(config.latents_std),
-        "force_upcast": config.force_upcast,
     }
 
 
@@ -96,6 +130,10 @@ def name_table(config: VaeConfig, listing: Listing) -> NameTable:
         _add_conv(table, "quant_conv", "encoder.quant_conv")
     if config.post_quant_conv:
         _add_conv(table, "post_quant_conv", "decoder.post_quant_conv")
+    if config.patch is not None:
+        table.add("bn.running_mean", "latent_norm.mean")
+        table.add("bn.running_var", "latent_norm.variance")
+        table.skip(r"bn\.num_batches_tracked$")
     return table
 
 

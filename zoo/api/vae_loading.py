@@ -1,0 +1,86 @@
+"""Making a `Vae` from a diffusers folder, a single file or a config."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from zoo.api.dtypes import resolve_dtype
+from zoo.api.vae import Vae
+from zoo.checkpoint.origin import Origin
+from zoo.checkpoint.read import read_params
+from zoo.checkpoint.shards import open_tensors
+from zoo.checkpoint.source import Source
+from zoo.checkpoint.tensors import read_header
+from zoo.configs.fields import Fields
+from zoo.configs.overrides import apply_overrides
+from zoo.configs.vae import VaeConfig
+from zoo.errors import InputError
+from zoo.families import autoencoder_kl, vae_file
+from zoo.layers.weights import Params, initialize
+from zoo.models.vae import Autoencoder
+from zoo.models.vae_programs import DATA_AXIS
+
+
+def load_vae(
+    source: Source | Path,
+    config_values: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    *,
+    dtype: DTypeLike | None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> Vae:
+    """`source` is a folder with the `config_values` of its config.json, or a single file with none."""
+    _check_mesh(mesh)
+    if isinstance(source, Path):
+        tensors = read_header(source)
+        found = vae_file.describe({name: tensor.shape for name, tensor in tensors.items()}, overrides, source)
+        config, table, listing, origin = found.config, found.table, found.listing, _fresh_origin(found.config)
+        tensors = {name: dataclasses.replace(tensor, shape=listing[name]) for name, tensor in tensors.items()}
+    else:
+        values = apply_overrides(config_values, overrides)
+        config = autoencoder_kl.read_config(Fields(values))
+        tensors = open_tensors(source, autoencoder_kl.weights_stem(source))
+        listing = {name: tensor.shape for name, tensor in tensors.items()}
+        table = autoencoder_kl.name_table(config, listing)
+        origin = Origin(_small_files(values), table, tensors, autoencoder_kl.STEM)
+    table.check(listing, source.name)
+    dtype = _working_dtype(config, dtype)
+    return Vae(config, _replicated(read_params(table, tensors, dtype, progress=progress), mesh), dtype, origin, mesh)
+
+
+def random_vae(config: VaeConfig, *, dtype: DTypeLike | None, seed: int, mesh: Mesh | None = None) -> Vae:
+    _check_mesh(mesh)
+    dtype = _working_dtype(config, dtype)
+    params = initialize(Autoencoder(config), key=jax.random.key(seed), dtype=dtype)
+    return Vae(config, _replicated(params, mesh), dtype, _fresh_origin(config), mesh)
+
+
+def _check_mesh(mesh: Mesh | None) -> None:
+    if mesh is not None and DATA_AXIS not in mesh.axis_names:
+        raise InputError(f"a VAE splits batches over the axis {DATA_AXIS!r}, but the mesh has {list(mesh.axis_names)}")
+
+
+def _replicated(params: Params, mesh: Mesh | None) -> Params:
+    return params if mesh is None else jax.device_put(params, NamedSharding(mesh, PartitionSpec()))
+
+
+def _working_dtype(config: VaeConfig, dtype: DTypeLike | None) -> jnp.dtype:
+    resolved = resolve_dtype(dtype)
+    return jnp.dtype(jnp.float32) if resolved == jnp.float16 and config.force_upcast else resolved
+
+
+def _fresh_origin(config: VaeConfig) -> Origin:
+    files = _small_files(autoencoder_kl.write_config(config))
+    return Origin(files, autoencoder_kl.name_table(config, {}), stem=autoencoder_kl.STEM)
+
+
+def _small_files(config_values: Mapping[str, Any]) -> dict[str, bytes]:
+    return {"config.json": json.dumps(config_values, indent=2).encode() + b"\n"}
