@@ -65,9 +65,12 @@ def torch_setting() -> Figures:
     return {"versions": ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers"))}
 
 
-def compare(parser: argparse.ArgumentParser, sides: Mapping[str, Side]) -> None:
-    """Run each side in turn, and print its figures."""
-    parser.add_argument("--sides", nargs="+", choices=sides, default=list(sides))
+def compare(
+    parser: argparse.ArgumentParser, sides: Mapping[str, Side], extra: Mapping[str, Side] | None = None
+) -> None:
+    """Run each side in turn, and print its figures. The `extra` ones run only when named."""
+    usual, sides = list(sides), {**sides, **(extra or {})}
+    parser.add_argument("--sides", nargs="+", choices=sides, default=usual)
     args = parser.parse_args()
     for name in args.sides:
         with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:

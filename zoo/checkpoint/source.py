@@ -127,7 +127,8 @@ def open_file(model: object, *, revision: str | None = None, subfolder: str | No
         raise CheckpointError(f"{'subfolder' if subfolder else 'revision'} does not apply to the file {name}")
     if not on_hub:
         return local.absolute()
-    file = _download(on_hub[1], revision, "", [glob.escape(on_hub[2])]) / on_hub[2]
+    beside = str(PurePosixPath(on_hub[2]).with_name("config.json"))
+    file = _download(on_hub[1], revision, "", [glob.escape(on_hub[2]), beside]) / on_hub[2]
     if not file.is_file():
         raise CheckpointError(f"{on_hub[1]} has no file {on_hub[2]}")
     return file

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from zoo.checkpoint.names import NameTable
-from zoo.configs.fields import Fields
+from zoo.checkpoint.source import Source
+from zoo.configs.fields import Fields, parse_json
 from zoo.configs.overrides import apply_overrides
 from zoo.configs.vae import VAE_PRESETS, VaeConfig
 from zoo.errors import CheckpointError, ConfigError
@@ -65,7 +66,7 @@ def describe(shapes: Shapes, overrides: Mapping[str, Any] | None, file: Path) ->
     seen = _architecture(own, spell, file)
     # LDM always has 32 groups.
     values = autoencoder_kl.write_config(seen) | {"norm_num_groups": 32} | _scaling(shapes, seen)
-    values = apply_overrides(values, overrides or {})
+    values = apply_overrides(_config_beside(file) or values, overrides or {})
     try:
         config = autoencoder_kl.read_config(Fields(values, "overrides"))
     except ConfigError as error:
@@ -82,6 +83,14 @@ def describe(shapes: Shapes, overrides: Mapping[str, Any] | None, file: Path) ->
         for name, shape in shapes.items()
     }
     return Description(config, table, listing)
+
+
+def _config_beside(file: Path) -> dict[str, Any]:
+    """A config.json describes only the weights that diffusers saved with it, not any file in its folder."""
+    content = Source(str(file.parent), file.parent).small_files(["config.json"]).get("config.json")
+    if content is None or not file.name.startswith(autoencoder_kl.STEM):
+        return {}
+    return autoencoder_kl.write_config(autoencoder_kl.read_config(Fields(parse_json(content, "config.json"))))
 
 
 def _spelling(shapes: Shapes) -> Callable[[str], str]:
