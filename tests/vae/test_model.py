@@ -1,7 +1,6 @@
 """The VAE against diffusers, on random weights and a real photograph."""
 
 import dataclasses
-import json
 import shutil
 
 import diffusers
@@ -10,114 +9,38 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from skimage import data
 
 import zoo
 import zoo.cli
-from tests.support.published import published_folder
+from tests.support.compare import relative_error as error
+from tests.vae.support import (
+    HALF_WEIGHTS,
+    LATENTS,
+    MEAN,
+    PIXELS,
+    SMALL,
+    STD,
+    VARIANTS,
+    WEIGHTS,
+    assert_same_tensors,
+    build_reference,
+    edited,
+    from_torch,
+    to_torch,
+    with_one,
+)
 from zoo.checkpoint.source import Source
 from zoo.configs.fields import Fields
 from zoo.configs.vae import VAE_PRESETS, VaeConfig
-from zoo.errors import CheckpointError, ConfigError, InputError, NumericsError
+from zoo.errors import CheckpointError, InputError, NumericsError
 from zoo.families import autoencoder_kl
 from zoo.layers.group_norm import GroupNorm
+from zoo.layers.upsampling import upsample_by_phases, upsample_plainly
 from zoo.layers.weights import bind
-
-WEIGHTS = "diffusion_pytorch_model.safetensors"
-HALF_WEIGHTS = "diffusion_pytorch_model.fp16.safetensors"
-MEAN, STD = [0.3, -1.2, 0.8, 0.1, -0.4], [0.5, 2.0, 1.3, 0.9, 3.1]
-
-# diffusers' options, and the offset and scale that its pipelines apply to raw latents.
-VARIANTS = {
-    "plain": ({"block_out_channels": (6, 12), "shift_factor": None}, 0.0, 0.18215),
-    "shifted": (
-        {
-            "block_out_channels": (6, 9, 15, 15),
-            "use_quant_conv": False,
-            "use_post_quant_conv": False,
-            "scaling_factor": 2.0,
-            "shift_factor": 0.25,
-        },
-        0.25,
-        2.0,
-    ),
-    "per-channel": (
-        {
-            "block_out_channels": (9, 6),
-            "layers_per_block": 2,
-            "mid_block_add_attention": False,
-            "use_quant_conv": False,
-            "scaling_factor": 0.5,
-            "latents_mean": MEAN,
-            "latents_std": STD,
-        },
-        np.float32(MEAN),
-        0.5 / np.float32(STD),
-    ),
-}
-PHOTO = data.chelsea()[::4, ::5][:72, :88].astype(np.float32) / 127.5 - 1
-PIXELS = np.stack([PHOTO, PHOTO[::-1, :, ::-1]])
-LATENTS = np.random.default_rng(0).normal(size=(1, 7, 9, 5)).astype(np.float32)
-
-
-def build_reference(folder, options):
-    levels = len(options["block_out_channels"])
-    reference = diffusers.AutoencoderKL(
-        down_block_types=("DownEncoderBlock2D",) * levels,
-        up_block_types=("UpDecoderBlock2D",) * levels,
-        latent_channels=5,
-        norm_num_groups=3,
-        **options,
-    )
-    generator = torch.Generator().manual_seed(0)
-    for name, tensor in reference.requires_grad_(False).named_parameters():
-        tensor.normal_(0, tensor[0].numel() ** -0.5 if tensor.ndim > 1 else 0.3, generator=generator)
-        tensor += "norm" in name and name.endswith("weight")
-    reference.save_pretrained(folder)
-    return reference.eval()
-
-
-def to_torch(array):
-    return torch.tensor(np.asarray(array)).permute(0, 3, 1, 2)
-
-
-def from_torch(tensor):
-    return tensor.detach().permute(0, 2, 3, 1).numpy()
-
-
-def error(ours, theirs):
-    assert ours.shape == theirs.shape
-    return np.linalg.norm(np.asarray(ours, np.float64) - theirs) / np.linalg.norm(theirs)
-
-
-def edited(folder, target, *, tensors=None, file=WEIGHTS, **config):
-    target.mkdir()
-    (target / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
-    save_file(tensors or load_file(folder / WEIGHTS), target / file)
-    return target
-
-
-def assert_same_tensors(found, expected):
-    assert found.keys() == expected.keys()
-    for name, tensor in expected.items():
-        assert found[name].dtype == tensor.dtype and torch.equal(found[name], tensor), name
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("vae")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def reference(folder):
-    return build_reference(folder, VARIANTS["plain"][0])
-
-
-@pytest.fixture(scope="module")
-def vae(folder):
-    return zoo.load(folder, dtype="float32")
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -136,13 +59,35 @@ def test_raw_latents_are_those_of_the_bare_model(vae, reference):
     assert error(vae.decode(LATENTS, raw=True), from_torch(reference.decode(to_torch(LATENTS)).sample)) < 1e-4
 
 
+@pytest.mark.usefixtures("quick_compiles")
+def test_flux2_latents_are_packed_and_whitened_as_its_pipeline_does(flux2, tmp_path):
+    reference, folder = flux2
+    vae = zoo.load(folder, dtype="float32")
+    posterior = reference.encode(to_torch(PIXELS)).latent_dist
+    # Channel by channel, then by row and column within a patch.
+    mean, deviation = (from_torch(torch.pixel_unshuffle(part, 2)) for part in (posterior.mean, posterior.std))
+    scale = (reference.bn.running_var.numpy() + 1e-4) ** -0.5
+    latents = (mean - reference.bn.running_mean.numpy()) * scale
+    assert error(vae.encode(PIXELS), latents) < 1e-4
+    assert error(np.exp(vae.posterior(PIXELS).log_variance / 2), deviation * scale) < 1e-4
+    assert error(vae.decode(latents), from_torch(reference.decode(posterior.mean).sample)) < 1e-4
+    with pytest.raises(InputError, match="raw=True for its raw latents of 5 channels"):
+        vae.decode(from_torch(posterior.mean))
+    with pytest.raises(InputError, match="multiple of 4"):
+        vae.encode(SMALL)
+    assert autoencoder_kl.read_config(Fields(autoencoder_kl.write_config(vae.config))) == vae.config
+    vae.save(tmp_path)
+    assert_same_tensors(load_file(tmp_path / WEIGHTS), load_file(folder / WEIGHTS))
+
+
 def test_a_key_samples_the_posterior(vae, reference):
     posterior = reference.encode(to_torch(PIXELS)).latent_dist
     mean, deviation, key = from_torch(posterior.mean), from_torch(posterior.std), jax.random.key(3)
     expected = mean + deviation * np.asarray(jax.random.normal(key, mean.shape))
-    assert error(vae.encode(PIXELS, key=key, raw=True), expected) < 1e-4
+    assert error(vae.encode(PIXELS, key=key), expected * 0.18215) < 1e-4
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_gradients_through_both_halves_equal_torch(vae, reference):
     pixels = PIXELS[:1, :10, :14]
 
@@ -158,18 +103,26 @@ def test_gradients_through_both_halves_equal_torch(vae, reference):
     assert all(np.isfinite(leaf).all() and np.any(leaf) for leaf in jax.tree.leaves(by_params))
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_decoding_works_inside_a_scan(vae):
     def step(params, latents):
-        return params, (vae.decode_fn(params, latents), vae.decode(latents))
+        return params, dataclasses.replace(vae, params=params).decode(latents, tile=3)
 
-    for pixels in jax.lax.scan(step, vae.params, np.stack([LATENTS, -LATENTS]))[1]:
-        assert error(pixels[1], vae.decode(-LATENTS)) < 1e-4
+    with pytest.warns(UserWarning, match="saves no memory under jit, scan"):
+        pixels = jax.lax.scan(step, vae.params, np.stack([LATENTS, -LATENTS]))[1]
+    assert error(pixels[1], vae.decode(-LATENTS)) < 1e-4
 
 
 def test_float32_products_ask_for_full_precision(vae):
     program = jax.jit(vae.decode_fn).lower(vae.params, LATENTS).as_text()
     products = [line for line in program.splitlines() if "stablehlo.convolution" in line or "dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
+
+
+def test_upsampling_by_phases_equals_the_plain_form():
+    random = np.random.default_rng(0)
+    given = [random.standard_normal(shape, np.float32) for shape in ((2, 3, 5, 4), (7, 3, 3, 4), (7,))]
+    assert error(jax.jit(upsample_by_phases)(*given), jax.jit(upsample_plainly)(*given)) < 1e-6
 
 
 def test_group_norm_survives_a_large_offset():
@@ -243,6 +196,12 @@ def test_the_hub_decides_the_variant_unless_it_is_unreachable(tmp_path, monkeypa
     assert f"{autoencoder_kl.weights_stem(Source('some/vae', tmp_path, 'some/vae'))}.safetensors" == chosen
 
 
+def test_a_pipeline_gives_its_vae(folder, tmp_path, vae):
+    shutil.copytree(folder, tmp_path / "vae")
+    (tmp_path / "model_index.json").write_text("{}")
+    assert zoo.load(tmp_path).config == vae.config
+
+
 def test_diffusers_opens_a_saved_vae(tmp_path, vae, reference):
     vae.save(tmp_path)
     assert_same_tensors(diffusers.AutoencoderKL.from_pretrained(tmp_path).state_dict(), reference.state_dict())
@@ -252,50 +211,13 @@ def test_diffusers_opens_a_saved_vae(tmp_path, vae, reference):
     assert zoo.load(tmp_path).config == vae.config
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_diffusers_opens_a_random_vae(tmp_path):
     vae = zoo.random(VaeConfig(widths=(6,), blocks_per_level=1, latent_channels=5, norm_groups=3), dtype="float32")
     vae.save(tmp_path)
     reference = diffusers.AutoencoderKL.from_pretrained(tmp_path)
     assert error(vae.decode(LATENTS, raw=True), from_torch(reference.decode(to_torch(LATENTS)).sample)) < 1e-4
     assert repr(vae) == f"Vae(5 latent channels at 1/1 size, {reference.num_parameters():,} parameters, float32)"
-
-
-def published_config(name):
-    return json.loads((published_folder(name) / "vae" / "config.json").read_text())
-
-
-@pytest.mark.parametrize(
-    ("name", "preset"),
-    [
-        ("stable-diffusion-v1-5", "sd-vae"),
-        ("stable-diffusion-2-1", "sd-vae"),
-        ("stable-diffusion-xl-base-1.0", "sdxl-vae"),
-        ("stable-diffusion-3-medium", "sd3-vae"),
-        ("stable-diffusion-3.5-large", "sd3-vae"),
-        ("flux.1-dev", "flux1-vae"),
-    ],
-)
-def test_published_configs_equal_the_presets(name, preset):
-    fields = Fields(published_config(name))
-    config = autoencoder_kl.read_config(fields)
-    assert config == VAE_PRESETS[preset]
-    assert fields.consulted >= fields.values.keys()
-    with torch.device("meta"):
-        tensors = diffusers.AutoencoderKL.from_config(fields.values).state_dict()
-    listing = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-    assert autoencoder_kl.name_table(config, listing).problems(listing) == []
-
-
-def test_the_published_tensor_listing_is_accounted_for():
-    tensors = json.loads((published_folder("stable-diffusion-v1-5") / "vae-diffusers-tensors.json").read_text())
-    listing = {name: tuple(tensor["shape"]) for name, tensor in tensors.items() if "shape" in tensor}
-    assert len(listing) == 248
-    assert autoencoder_kl.name_table(VAE_PRESETS["sd-vae"], listing).problems(listing) == []
-
-
-def test_the_published_flux2_class_is_refused_by_name():
-    with pytest.raises(ConfigError, match="AutoencoderKLFlux2"):
-        autoencoder_kl.read_config(Fields(published_config("flux.2-klein-4b")))
 
 
 @pytest.mark.parametrize(
@@ -321,12 +243,6 @@ def test_bad_configs_are_named(folder, tmp_path, config, message):
         zoo.load(edited(folder, tmp_path / "vae", **config))
 
 
-def with_one(array, value):
-    changed = array.copy()
-    changed[0, -1, -1, -1] = value
-    return changed
-
-
 @pytest.mark.parametrize(
     ("method", "given", "options", "message"),
     [
@@ -337,7 +253,8 @@ def with_one(array, value):
         ("decode", with_one(LATENTS, np.nan), {}, "latents contain NaN"),
         ("decode", with_one(LATENTS, np.inf), {}, "latents contain NaN or infinity"),
         ("decode", "latents.npy", {}, "floating-point"),
-        ("decode", LATENTS, {"tile": 32}, "tiled decoding is not implemented"),
+        ("decode", LATENTS, {"tile": 0}, "tile must be a positive"),
+        ("decode", LATENTS, {"tile": 2.5}, "tile must be a positive"),
         ("encode", PIXELS[:, :67, :80], {}, "80 wide and 67 high.*multiple of 2"),
         ("encode", PIXELS[:, :1, :1], {}, "multiple of 2"),
         ("encode", PIXELS.astype(np.int32), {}, "127.5"),
@@ -359,60 +276,34 @@ def test_damaged_weights_and_diverged_latents_never_give_a_picture(vae):
         vae.decode(LATENTS * 1e25)
 
 
-def run_decode(folder, source, target, *options):
-    return zoo.cli.main(["vae", "decode", str(folder), str(source), str(target), "--dtype", "float32", *options])
+def test_images_become_pixels_and_come_back(vae):
+    picture = Image.fromarray(data.chelsea()[:64, :96])
+    pixels = vae.to_pixels([picture, picture.convert("RGBA")])
+    assert error(pixels[1:], from_torch(VaeImageProcessor().preprocess(picture))) < 1e-6
+    np.testing.assert_array_equal(vae.to_images(pixels)[0], picture)
+    np.testing.assert_array_equal(vae.to_images(pixels * 1e3)[0], np.where(np.asarray(picture) > 127, 255, 0))
+    np.testing.assert_array_equal(vae.to_pixels(picture, crop=(10, 4)), pixels[:1, 30:34, 43:53])
+    halved = picture.resize((48, 32), Image.Resampling.LANCZOS).crop((8, 0, 40, 32))
+    np.testing.assert_array_equal(vae.to_pixels(picture, resize=32, crop=32), vae.to_pixels(halved))
+    with pytest.raises(InputError, match="NaN"):
+        vae.to_images(with_one(pixels, np.nan))
 
 
-def assert_shows(file, reference, raw_latents):
-    expected = (from_torch(reference.decode(to_torch(raw_latents)).sample)[0].clip(-1, 1) + 1) * 127.5
-    with Image.open(file) as picture:
-        np.testing.assert_allclose(np.asarray(picture), expected, atol=0.51, rtol=0)
-
-
-def test_the_command_writes_a_png_and_overwrites_only_when_asked(folder, tmp_path, reference, capsys):
-    source, target = tmp_path / "in.npy", tmp_path / "out.png"
-    np.save(source, LATENTS[0])
-    target.write_bytes(b"mine")
-    assert run_decode(folder, source, target) != 0
-    assert "--overwrite" in capsys.readouterr().err and target.read_bytes() == b"mine"
-    assert run_decode(folder, source, target, "--overwrite") == 0
-    assert_shows(target, reference, LATENTS / 0.18215)
-    assert set(tmp_path.iterdir()) == {source, target}
-
-
-def test_the_command_numbers_a_batch(folder, tmp_path, reference):
-    batch = to_torch(np.concatenate([LATENTS, -LATENTS])).bfloat16().contiguous()
-    save_file({"latents": batch, "seeds": torch.arange(2)}, tmp_path / "in.safetensors")
-    assert run_decode(folder, tmp_path / "in.safetensors", tmp_path / "new" / "a.png", "--channels-first", "--raw") == 0
-    for index in range(2):
-        assert_shows(tmp_path / "new" / f"a-{index}.png", reference, from_torch(batch[index, None].float()))
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "target", "message"),
-    [
-        ("in.npy", LATENTS.transpose(0, 3, 1, 2), "out.png", "add --channels-first"),
-        ("in.npy", LATENTS[..., :3], "out.png", "width, 5]"),
-        ("in.npy", LATENTS[0, 0], "out.png", "shape [9, 5]"),
-        ("in.npy", np.concatenate([LATENTS, with_one(LATENTS, np.nan)]), "out.png", "in.npy contains NaN"),
-        ("in.npy", LATENTS.astype(np.int32), "out.png", "int32"),
-        ("in.npy", np.array([{}]), "out.png", "pickled"),
-        ("in.npy", b"\x93NUMPY", "out.png", "damaged"),
-        ("in.npy", None, "out.png", "cannot read"),
-        ("in.pt", b"", "out.png", "neither .npy nor .safetensors"),
-        ("in.safetensors", {"a": torch.zeros(1), "b": torch.zeros(1)}, "out.png", "one named 'latents'"),
-        ("in.npy", LATENTS, "out.jpg", ".png"),
-        ("in.npy", LATENTS, "in.npy/out.png", "cannot write"),
-    ],
-)
-def test_the_command_names_bad_files_and_writes_nothing(folder, tmp_path, capsys, name, content, target, message):
-    source = tmp_path / name
-    if isinstance(content, bytes):
-        source.write_bytes(content)
-    elif isinstance(content, dict):
-        save_file(content, source)
-    elif content is not None:
-        np.save(source, content)
-    assert run_decode(folder, source, tmp_path / target) != 0
-    assert message in capsys.readouterr().err
-    assert set(tmp_path.iterdir()) <= {source}
+def test_odd_sizes_lose_nothing_silently(vae):
+    eightfold = dataclasses.replace(vae, config=VAE_PRESETS["sd-vae"])
+    odd, tiny = data.chelsea()[:67, :93], data.chelsea()[:5, :5]
+    assert eightfold.to_pixels(odd, crop="multiple").shape == (1, 64, 88, 3)
+    for images, options, message in [
+        (odd, {}, '93x67, but each side must be a multiple of 8.*crop="multiple"'),
+        (tiny, {"crop": "multiple"}, "5x5, but at least 8x8.*resize"),
+        (odd, {"crop": 60}, "crop is 60x60.*multiple of 8"),
+        (odd, {"crop": "centre"}, "crop must be"),
+        (odd, {"resize": 0}, "resize is the length"),
+        ([odd[:8, :8], odd[:16, :8]], {}, "one size, not 8x8, 8x16"),
+        ([], {}, "empty"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            eightfold.to_pixels(images, **options)
+    for picture in (odd, tiny):
+        with pytest.raises(InputError, match="multiple of 8"):
+            eightfold.encode(picture[None] / 127.5 - 1)
