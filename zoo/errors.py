@@ -18,7 +18,7 @@ class InputError(ZooError, ValueError):
 
 
 class CapacityError(InputError):
-    """A sequence does not fit the model's context or the cache."""
+    """A sequence does not fit the model's context or the cache, or a picture the device's memory."""
 
 
 class NumericsError(ZooError, ArithmeticError):

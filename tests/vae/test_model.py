@@ -276,6 +276,16 @@ def test_damaged_weights_and_diverged_latents_never_give_a_picture(vae):
         vae.decode(LATENTS * 1e25)
 
 
+def test_running_out_of_memory_names_the_remedy(vae, monkeypatch):
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 GiB")
+
+    monkeypatch.setattr("zoo.api.vae.run", exhausted)
+    for method, given in ((vae.decode, LATENTS), (vae.encode, PIXELS)):
+        with pytest.raises(zoo.CapacityError, match="tile=64"):
+            method(given)
+
+
 def test_images_become_pixels_and_come_back(vae):
     picture = Image.fromarray(data.chelsea()[:64, :96])
     pixels = vae.to_pixels([picture, picture.convert("RGBA")])

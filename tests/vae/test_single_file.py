@@ -83,6 +83,7 @@ def test_a_file_on_the_hub_is_fetched_without_its_neighbours(folder, vae, monkey
     assert asked == [("some/vae", "v2", "", [WEIGHTS, "config.json"])]
     with pytest.raises(CheckpointError, match="some/vae has no file other"):
         zoo.load("some/vae/other.safetensors")
+    assert zoo.load("some/repository.sft").config == vae.config
 
 
 @pytest.mark.parametrize(

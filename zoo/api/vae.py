@@ -1,7 +1,9 @@
 """The VAE that users hold."""
 
+import contextlib
 import dataclasses
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +16,24 @@ from PIL import Image
 from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.write import write_checkpoint
 from zoo.configs.vae import VaeConfig
-from zoo.errors import InputError, NumericsError
+from zoo.errors import CapacityError, InputError, NumericsError
 from zoo.inputs.pixels import Crop, is_count, size_rule, to_images, to_pixels
 from zoo.layers.weights import Params
 from zoo.models.vae_latents import offset_and_scale
 from zoo.models.vae_programs import Pass, run
+
+
+@contextlib.contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Names the remedy when the device runs out of memory inside the block."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise CapacityError(
+            "the VAE ran out of memory; use a smaller batch, or tiles such as tile=64 (--tile 64) or less"
+        ) from error
 
 
 class Posterior(NamedTuple):
@@ -48,12 +63,14 @@ class Vae:
     origin: Origin
     mesh: Mesh | None = None
 
+    @explaining_memory()
     def decode(self, latents: ArrayLike, *, tile: int | None = None, raw: bool = False) -> jax.Array:
         """[batch, h, w, latent channels] -> pixels [batch, 8h, 8w, 3] in about [-1, 1], checked to be finite."""
         pixels = self.decode_fn(self.params, latents, tile=tile, raw=raw)
         self._check_finite(pixels, latents, "latents")
         return pixels
 
+    @explaining_memory()
     def encode(
         self, pixels: ArrayLike, *, key: jax.Array | None = None, tile: int | None = None, raw: bool = False
     ) -> jax.Array:
@@ -62,6 +79,7 @@ class Vae:
         self._check_finite(latents, pixels, "pixels")
         return latents
 
+    @explaining_memory()
     def posterior(self, pixels: ArrayLike, *, tile: int | None = None, raw: bool = False) -> Posterior:
         """The distribution that `encode` takes its mode or sample from."""
         posterior = self.posterior_fn(self.params, pixels, tile=tile, raw=raw)

@@ -118,7 +118,11 @@ def open_file(model: object, *, revision: str | None = None, subfolder: str | No
     local = Path(name).expanduser()
     if local.suffix.lower() not in (*_SAFE_SUFFIXES, *_PICKLE_SUFFIXES) or local.is_dir():
         return None
-    on_hub = _HUB_FILE.fullmatch(name) if isinstance(model, str) and not Path(local.parts[0]).exists() else None
+    remote = isinstance(model, str) and not Path(local.parts[0]).exists()
+    if remote and _HUB_ID.fullmatch(name):
+        # A repository may have a name such as owner/model.sft.
+        return None
+    on_hub = _HUB_FILE.fullmatch(name) if remote else None
     if not on_hub and not local.exists():
         raise CheckpointError(f"{name} does not exist")
     if local.suffix.lower() in _PICKLE_SUFFIXES:

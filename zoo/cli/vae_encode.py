@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zoo.api.vae import Vae
+from zoo.api.vae import Vae, explaining_memory
 from zoo.cli.file_jobs import FileJob
 from zoo.cli.vae import load_vae
 from zoo.errors import InputError, NumericsError
@@ -121,7 +121,8 @@ def _encode(job: FileJob, vae: Vae, batch: list[_Picture], record: dict[str, Any
     # A short batch is filled to a power of two, so that few shapes compile.
     rows = min(1 << (len(batch) - 1).bit_length(), args.batch_size)
     pixels = np.stack([batch[index % len(batch)].pixels for index in range(rows)])
-    means, log_variances = map(np.asarray, vae.posterior_fn(vae.params, pixels, tile=args.tile, raw=args.raw))
+    with explaining_memory():
+        means, log_variances = map(np.asarray, vae.posterior_fn(vae.params, pixels, tile=args.tile, raw=args.raw))
     for picture, mean, log_variance in zip(batch, means, log_variances, strict=False):
         with job.attempt(picture.source):
             if not np.isfinite(mean + log_variance).all():
