@@ -14,7 +14,6 @@ from tests.support.compare import relative_error as error
 from tests.vae.support import LATENTS, PHOTO, PIXELS, SMALL, from_torch, to_torch, with_one
 from zoo.inputs.latent_files import read_record
 
-
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
