@@ -31,7 +31,8 @@ explicit = load_vae(source, values, {}, dtype="float32", mesh=jax.make_mesh((4, 
 
 pixels = auto.decode(given["latents"])
 assert [shard.data.shape[0] for shard in pixels.addressable_shards] == [2] * 4
-tiled = auto.decode(given["latents"][:1, :2], tile=3)
+with jax.set_mesh(explicit.mesh):
+    tiled = explicit.decode(given["latents"][:1, :2], tile=3)
 np.savez(file, pixels=pixels, tiled=tiled, latents=explicit.encode(given["pixels"], key=jax.random.key(3)))
 """
 

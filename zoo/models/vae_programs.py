@@ -46,7 +46,11 @@ def run(way: Pass, params: Params, x: jax.Array, mesh: Mesh | None, tile: int | 
     """[batch, h, w, channels] -> float32. A tile has about the area of `tile` x `tile` raw latents."""
     if tile is not None and (rows := _band_rows(way, x, tile)):
         if not _is_traced(params, x):
-            return _by_tiles(way, params, x, rows)
+            # Tiles use one device, which a caller's `jax.set_mesh` would forbid.
+            with jax.set_mesh(None):
+                y = _by_tiles(way, params, x, rows)
+            mesh = mesh or jax.sharding.get_mesh()
+            return y if mesh.empty else jax.device_put(y, NamedSharding(mesh, PartitionSpec()))
         warnings.warn(
             "tile= saves no memory under jit, scan, vmap or grad, where the picture is computed whole", stacklevel=3
         )
