@@ -6,6 +6,7 @@ import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from zoo.configs.vae import VaeConfig
@@ -93,7 +94,9 @@ def _band_rows(way: Pass, x: jax.Array, tile: int) -> int | None:
 def _by_tiles(way: Pass, params: Params, x: jax.Array, rows: int) -> jax.Array:
     """One picture at a time, on the first of this process's devices that holds the weights."""
     weight = jnp.asarray(jax.tree.leaves(params)[0])
-    params, x = jax.device_put((params, x), weight.addressable_shards[0].device)
+    # An array on a mesh goes by way of the host: copied directly, it would keep the mesh in its type.
+    arrays = jax.tree.map(lambda leaf: leaf if jax.typeof(leaf).sharding.mesh.empty else np.asarray(leaf), (params, x))
+    params, x = jax.device_put(arrays, weight.addressable_shards[0].device)
     stages = way.half(params).stages()
     pictures = (way.enter(params, x[index : index + 1]) for index in range(len(x)))
     return jnp.concatenate([way.leave(params, run_in_bands(stages, picture, rows)) for picture in pictures])
