@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -19,6 +20,7 @@ from zoo.configs.model import ModelConfig
 from zoo.configs.quantization import QUANTIZE_OPTIONS, Format
 from zoo.errors import InputError
 from zoo.families.prefixes import Prefixes
+from zoo.layers.mesh import DATA
 from zoo.offload.options import Offload
 
 PARTS = {"text": "decoder", "vision": "tower"}
@@ -69,6 +71,11 @@ class Request:
         if offloads and mesh is not None:
             raise InputError("cpu_expert_layers and disk_experts serve one device, so they do not go with a mesh")
         return mesh
+
+    @property
+    def vae_mesh(self) -> Mesh | None:
+        """Pictures go to and from the host, so by default each host keeps to its own devices."""
+        return resolve_mesh("local" if self.mesh is None and jax.process_count() > 1 else self.mesh, DATA)
 
     def refuse_for_vae(self, source: str) -> None:
         for name, value in self.options.items():
