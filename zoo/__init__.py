@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from zoo.errors import CapacityError, CheckpointError, ConfigError, InputError, MemoryPlanError, NumericsError, ZooError
+from zoo.errors import CapacityError, CheckpointError, ConfigError, InputError, JobError, MemoryPlanError, NumericsError, ZooError
 
 if TYPE_CHECKING:
     from zoo.api.conversation import Conversation
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from zoo.inputs.batch import Inputs
     from zoo.inputs.images import read_image
     from zoo.inputs.video import Video, read_video
+    from zoo.jobs.outputs import read_results
+    from zoo.jobs.summary import Summary
     from zoo.layers.kernels.dispatch import use_kernels
     from zoo.models.cache import Cache
 
@@ -41,6 +43,8 @@ _HOMES = {
     "read_image": "inputs.images",
     "read_video": "inputs.video",
     "Video": "inputs.video",
+    "read_results": "jobs.outputs",
+    "Summary": "jobs.summary",
     "use_kernels": "layers.kernels.dispatch",
 }
 __all__ = [
@@ -53,12 +57,14 @@ __all__ = [
     "History",
     "InputError",
     "Inputs",
+    "JobError",
     "MemoryPlan",
     "MemoryPlanError",
     "Model",
     "NumericsError",
     "Reply",
     "Stream",
+    "Summary",
     "Vae",
     "Video",
     "ZooError",
@@ -66,6 +72,7 @@ __all__ = [
     "load",
     "random",
     "read_image",
+    "read_results",
     "read_video",
     "sample",
     "use_kernels",

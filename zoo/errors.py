@@ -21,6 +21,10 @@ class CapacityError(InputError):
     """A sequence does not fit the model's context or the cache, or a picture the device's memory."""
 
 
+class JobError(ZooError):
+    """A batch job's files cannot be read or written, or its output is another job's."""
+
+
 class NumericsError(ZooError, ArithmeticError):
     """A result is not finite, usually because float16 overflowed."""
 

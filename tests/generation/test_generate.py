@@ -12,7 +12,7 @@ from tests.support.compare import assert_close, compilations
 from tests.support.script import saying
 from tests.support.tiny import DENSE, HYBRID, VOCAB, edit_json, picture, token_ids, write_checkpoint
 from tests.support.tokenizer import END_OF_TEXT, END_THINK, IM_END, IMAGE_PAD, THINK
-from zoo.generation import run
+from zoo.generation import engine
 from zoo.generation.settings import read_defaults
 from zoo.inputs.chat import read_chat_template
 
@@ -182,7 +182,7 @@ def test_control_tokens_in_a_question_stay_text(hybrid):
 def test_the_cache_grows_during_a_long_reply(hybrid, monkeypatch):
     ids = token_ids(250)
     expected = hybrid.generate(ids, **DRAWN, seed=0).token_ids
-    monkeypatch.setattr(run, "_RESERVED_TOKENS", 1)
+    monkeypatch.setattr(engine, "RESERVED_TOKENS", 1)
     assert hybrid.generate(ids, **DRAWN, seed=0).token_ids == expected
 
 

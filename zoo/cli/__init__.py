@@ -6,20 +6,20 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from zoo.cli import chat, generate, inspect, vae
+from zoo.cli import batch, chat, generate, inspect, vae
 from zoo.errors import ZooError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="zoo", description="Run open multimodal models in JAX.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (generate, chat, inspect, vae):
+    for command in (generate, chat, batch, inspect, vae):
         command.add_parser(commands)
     args = parser.parse_args(argv)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"zoo: warning: {message}", file=sys.stderr)
-            args.run(args)
+            return args.run(args) or 0
     except ZooError as error:
         print(f"zoo: {error}", file=sys.stderr)
         return 1
@@ -30,4 +30,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has gone, as `head` does. Python would otherwise complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return 0

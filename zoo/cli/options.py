@@ -60,24 +60,36 @@ def load_language_model(args: argparse.Namespace) -> "zoo.Model":
     return model
 
 
-def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
+def add_generation_arguments(parser: argparse.ArgumentParser, *, stats: bool = True) -> None:
     parser.add_argument("--system", help="a system message")
     parser.add_argument("--max-pixels", type=int, help="the largest area at which an image or frame is seen")
-    parser.add_argument("--stats", action="store_true", help="print token counts and speed to stderr")
+    if stats:
+        parser.add_argument("--stats", action="store_true", help="print token counts and speed to stderr")
     group = parser.add_argument_group("generation (the defaults are the checkpoint's)")
     for name, (kind, text) in _SAMPLING.items():
         group.add_argument("--" + name.replace("_", "-"), type=kind, metavar="N", help=text)
     group.add_argument("--stop", action="append", metavar="TEXT", help="end the reply here; may be repeated")
+    group.add_argument("--json-schema", type=_schema, metavar="F", help="answer in JSON: a schema's file, or its text")
     group.add_argument("--thinking", action=argparse.BooleanOptionalAction, help="reason first, shown on stderr")
 
 
 def generation_options(args: argparse.Namespace) -> dict[str, Any]:
     budget = {"max_pixels": args.max_pixels}
-    options = {name: getattr(args, name) for name in (*_SAMPLING, "stop")}
+    options = {name: getattr(args, name) for name in (*_SAMPLING, "stop", "json_schema")}
     return options | {"enable_thinking": args.thinking, "image_options": budget, "video_options": budget}
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def _schema(text: str) -> dict[str, Any]:
+    if text.lstrip().startswith("{"):
+        return _json_object(text)
+    try:
+        with open(text, "rb") as file:
+            return _json_object(file.read())
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {text}: {error.strerror}") from None
+
+
+def _json_object(text: str | bytes) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except ValueError as error:

@@ -20,7 +20,7 @@ from zoo.models.offloaded import offloaded_experts
 from zoo.models.placing import mesh_of_params
 
 # Attention reads the whole cache, so room for a very long reply is added only once it is needed.
-_RESERVED_TOKENS = 2048
+RESERVED_TOKENS = 2048
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Engine:
         return empty_cache(self.config.decoder, batch, capacity, self.dtype, None, self.mesh)
 
     def cache_for(self, prompts: Sequence[Prompt], settings: Settings, reused: Cache | None = None) -> Cache:
-        capacity = capacity_bucket(max(map(len, prompts)) + min(settings.max_new_tokens, _RESERVED_TOKENS))
+        capacity = capacity_bucket(max(map(len, prompts)) + min(settings.max_new_tokens, RESERVED_TOKENS))
         if reused is not None:
             return reused.grown(max(capacity, reused.capacity))
         return self.empty_cache(power_of_two(len(prompts)), capacity)

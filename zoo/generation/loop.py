@@ -25,7 +25,9 @@ class Controls(NamedTuple):
 
     keys: jax.Array  # [batch, 2]: key data
     budgets: jax.Array  # [batch]: new tokens allowed
-    ending: jax.Array  # [vocab]: whether a token ends its row
+    permitted: jax.Array | None  # [batch, vocab / 32]: one bit for each token that a grammar allows
+    quorum: jax.Array  # a burst goes on while this many rows are active
+    ending: jax.Array  # [vocab]: whether a token ends its row, or pauses it until the host has looked
     temperature: jax.Array
     top_k: jax.Array
     top_p: jax.Array
@@ -67,6 +69,9 @@ def _choose(variant: Variant, controls: Controls, rows: Rows, raw: jax.Array) ->
     logits = penalize(raw, rows.in_prompt, rows.in_reply, controls.repetition_penalty, controls.presence_penalty)
     if variant.hook is not None:
         logits = variant.hook(controls.hook_arrays, logits, history)
+    if controls.permitted is not None:
+        bits = controls.permitted[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+        logits = jnp.where(bits.reshape(len(raw), -1)[:, : raw.shape[-1]], logits, -jnp.inf)
     generated = history.lengths - history.prompt_lengths
     keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(controls.keys, impl="threefry2x32"), generated)
     tokens = sample(
@@ -83,7 +88,14 @@ def _choose(variant: Variant, controls: Controls, rows: Rows, raw: jax.Array) ->
     token_ids = history.token_ids.at[each_row, history.lengths].set(tokens, mode="drop")
     active = rows.active & finite & allowed & ~controls.ending[tokens] & (generated + 1 < controls.budgets)
     history = History(token_ids, history.lengths + rows.active, history.prompt_lengths)
-    return Rows(history, rows.in_prompt, rows.in_reply.at[each_row, tokens].set(True), active), choice
+    return Rows(history, rows.in_prompt, rows.in_reply.at[each_row, tokens].max(rows.active), active), choice
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def no_rows(batch: int, capacity: int, vocab: int) -> Rows:
+    lengths, unseen = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, vocab), bool)
+    history = History(jnp.zeros((batch, capacity + 1), jnp.int32), lengths, lengths)
+    return Rows(history, unseen, unseen, jnp.zeros(batch, bool))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -106,7 +118,7 @@ def burst(
 
     def unfinished(state: State) -> jax.Array:
         step, _, rows, _ = state
-        return (step < steps) & rows.active.any()
+        return (step < steps) & (rows.active.sum() >= controls.quorum)
 
     def advance(state: State) -> State:
         step, cache, rows, choices = state

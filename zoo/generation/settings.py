@@ -1,6 +1,7 @@
 """The options of one generation, and a checkpoint's defaults for them."""
 
 import dataclasses
+import json
 import math
 import numbers
 import warnings
@@ -77,6 +78,7 @@ class Settings:
     ignore_eos: bool = False
     logprobs: int | None = None
     logits_processor: LogitsProcessor | None = None
+    json_schema: Any = None  # Held as JSON text.
 
     def __post_init__(self) -> None:
         if isinstance(self.logprobs, bool):
@@ -93,10 +95,27 @@ class Settings:
             object.__setattr__(self, name, items)
         if self.logits_processor is not None and not callable(self.logits_processor):
             raise InputError("logits_processor must be a function of (logits, history)")
+        if self.json_schema is not None:
+            object.__setattr__(self, "json_schema", _schema_text(self.json_schema))
+            if self.stop or self.stop_token_ids or self.ignore_eos:
+                raise InputError("json_schema decides where a reply ends, so drop stop, stop_token_ids and ignore_eos")
 
     @property
     def ending_token_ids(self) -> tuple[int, ...]:
         return (*self.stop_token_ids, *(() if self.ignore_eos else self.eos_token_ids))
+
+
+def _schema_text(schema: Any) -> str:
+    """From a dict, its JSON, or a pydantic model."""
+    try:
+        if hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
+        schema = json.loads(schema) if isinstance(schema, str | bytes) else schema
+        if schema is True or isinstance(schema, Mapping):
+            return json.dumps({} if schema is True else dict(schema), allow_nan=False)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"json_schema is not valid JSON: {error}") from None
+    raise InputError(f"json_schema must be a dict, its JSON text or a pydantic model, not {type(schema).__name__}")
 
 
 def read_defaults(files: Mapping[str, bytes], tokenizer_eos: int | None) -> Settings:

@@ -26,14 +26,17 @@ class Transcript:
     Reasoning lies between a `<think>` token, which starts the reply or is left open by the prompt, and `</think>`.
     Whitespace around those two is dropped. The answer ends before its first stop string, which sets `stopped`;
     `finish` can set it too. Without reasoning or a stop, the pieces join to `tokenizer.decode(ids)`.
+    Unless `eager`, the text comes in a few large pieces at the end, which is much cheaper.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], *, stop_strings: Sequence[str] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], *, stop_strings: Sequence[str] = (), eager: bool = True
+    ) -> None:
         self._stop_strings = (stop_strings,) if isinstance(stop_strings, str) else tuple(stop_strings)
         for stop in self._stop_strings:
             if not isinstance(stop, str) or not stop:
                 raise InputError(f"a stop string must be a string that is not empty, not {stop!r}")
-        self.stopped = False
+        self.stopped, self._eager = False, eager or bool(self._stop_strings)
         self._decoder = _IncrementalDecoder(tokenizer)
         self._think, self._end_think = map(tokenizer.token_id, REASONING_MARKERS)
         self._pieces: list[Piece] = []
@@ -41,6 +44,10 @@ class Transcript:
         self._after_marker = False
         self._phase: Literal["undecided", "reasoning", "answer"] = "answer" if self._think is None else "undecided"
         self._resume_reasoning(tokenizer, prompt_ids)
+
+    @property
+    def reasoning_open(self) -> bool:
+        return self._phase == "reasoning"
 
     @property
     def text(self) -> str:
@@ -59,6 +66,9 @@ class Transcript:
         if self._phase == "undecided" and token_id == self._think and not self._decoder.pending().strip():
             self._decoder.flush()
             self._phase, self._held, self._after_marker = "reasoning", "", True
+            return []
+        if not self._eager and self._phase != "undecided":
+            self._decoder.hold(token_id)
             return []
         return self._accept(self._decoder.push(token_id))
 
@@ -131,6 +141,10 @@ class _IncrementalDecoder:
             del self._window[:-_CONTEXT_TOKENS]
             self._released = len(self._tokenizer.decode(self._window)) - (len(pending) - len(text))
         return text
+
+    def hold(self, token_id: int) -> None:
+        """Leave the token to `flush`."""
+        self._window.append(token_id)
 
     def pending(self) -> str:
         return self._tokenizer.decode(self._window)[self._released :]

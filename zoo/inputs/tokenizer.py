@@ -1,5 +1,6 @@
 """Text to token ids and back."""
 
+import json
 import re
 import secrets
 from collections.abc import Mapping
@@ -85,6 +86,12 @@ class Tokenizer:
         """The vocabulary entry of an id, or None if there is no such entry."""
         known = 0 <= token_id < 2**32 and token_id not in self._alias_ids
         return self._pipeline.id_to_token(token_id) if known else None
+
+    def to_json(self) -> str:
+        """The pipeline as a tokenizer.json, for other libraries."""
+        values = json.loads(self._pipeline.to_str())
+        values["added_tokens"] = [token for token in values["added_tokens"] if token["id"] not in self._alias_ids]
+        return json.dumps(values)
 
     def _alias_control_tokens(self, text: str) -> str:
         return self._added_pattern.sub(lambda match: self._aliases.get(match[0], match[0]), text)

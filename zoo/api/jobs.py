@@ -1,0 +1,134 @@
+"""A model's calls for many rows."""
+
+import dataclasses
+import numbers
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+from tqdm.auto import tqdm
+
+from zoo.api.options import positive_integer, split_options
+from zoo.errors import InputError
+from zoo.generation.row import RowMaker
+from zoo.jobs.answering import Answerer
+from zoo.jobs.job import Job, answer_rows
+from zoo.jobs.jsonl import read_lines
+from zoo.jobs.manifest import Manifest, describe_settings, digest, weights_digest
+from zoo.jobs.media import JobProcessor
+from zoo.jobs.outputs import output_at
+from zoo.jobs.rows import Record
+from zoo.jobs.summary import Summary
+
+Location = str | os.PathLike[str]
+
+
+class RunsJobs:
+    """The part of `Model` that batches continuously.
+
+    `rows` is the path or URL of a JSON Lines file, or any iterable of dicts with "id", "prompt" or "messages",
+    "images", "videos" and "max_new_tokens". A row's other fields are copied to its record.
+    """
+
+    def generate_rows(self: Any, rows: Location | Iterable[Any], **options: Any) -> Iterator[Record]:
+        """Yields a record for each row as it ends, with "text" and "finish_reason" or else with "error".
+
+        The options are those of `generate`, with `seed` 0 by default, and:
+            slots: The most rows to decode at once. By default as many as the memory plan allows.
+            system: A system message for the rows that have none.
+            media_root: Where relative paths start. By default the file's folder, or else the current one.
+            allow_urls: Whether to fetch http(s) URLs that rows name.
+        """
+        return answer_rows(_answerer(self, rows, **options), _rows_in(rows))
+
+    def run_job(
+        self: Any,
+        rows: Location | Iterable[Any],
+        output: Location,
+        *,
+        host_index: int | None = None,
+        host_count: int | None = None,
+        retry_errors: bool = False,
+        save_every: float = 30.0,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> Summary:
+        """As `generate_rows`, storing the records. The same call resumes a job that was stopped.
+
+        Args:
+            output: A local file; or a folder of parts, if it is a URL or a folder or there are several hosts.
+            host_index, host_count: This host's share of the rows. By default JAX's process index and count.
+            retry_errors: Try again the rows that have an error record.
+            save_every: Seconds between parts, or between flushes of the file to its disk.
+            progress: Whether to show a progress bar. By default terminals and notebooks get one.
+        """
+        index, count = _host_share(host_index, host_count)
+        if not isinstance(save_every, numbers.Real) or not float(save_every) >= 0:
+            raise InputError(f"save_every must be a number of seconds, 0 or more, not {save_every!r}")
+        if not isinstance(output, str | os.PathLike) or not os.fspath(output):
+            raise InputError(f"output must be a path or a URL, not {output!r}")
+        answerer, stored = _answerer(self, rows, **options), output_at(os.fspath(output), shared=count > 1)
+        with tqdm(desc="Rows", unit="row", leave=False, disable=None if progress is None else not progress) as bar:
+            if not bar.disable:
+                bar.reset(_row_count(rows))
+            job = Job(answerer, stored, bar, index, count, retry_errors, save_every)
+            return job.run(_rows_in(rows), _manifest(self, answerer))
+
+
+def _answerer(
+    model: Any,
+    rows: Any,
+    *,
+    slots: int | None = None,
+    system: str | None = None,
+    media_root: Location | None = None,
+    allow_urls: bool = False,
+    **options: Any,
+) -> Answerer:
+    if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable | os.PathLike):
+        raise InputError(f"rows must be a JSON Lines file or an iterable of dicts, not a {type(rows).__name__}")
+    if media_root is None:
+        media_root = os.path.dirname(os.path.expanduser(rows)) if isinstance(rows, str | os.PathLike) else ""
+    rendering, settings = split_options(model.defaults, options)
+    maker = RowMaker(model._engine, dataclasses.replace(settings, seed=settings.seed or 0))
+    processor = JobProcessor(**vars(model.processor), root=os.fspath(media_root), allow_urls=allow_urls)
+
+    def rows_that_fit(context: int, pixels: int) -> int:
+        return 1000
+
+    slots = None if slots is None else positive_integer("slots", slots)
+    return Answerer(maker, processor, rendering, system, rows_that_fit, slots)
+
+
+def _rows_in(rows: Any) -> Iterable[Any]:
+    return read_lines(os.fspath(rows)) if isinstance(rows, str | os.PathLike) else rows
+
+
+def _row_count(rows: Any) -> int | None:
+    """Only where it costs little: a pipe can be read just once, and a bucket charges for it."""
+    if isinstance(rows, str | os.PathLike):
+        return sum(1 for _ in _rows_in(rows)) if os.path.isfile(rows) else None
+    return len(rows) if hasattr(rows, "__len__") else None
+
+
+def _host_share(index: int | None, count: int | None) -> tuple[int, int]:
+    if index is None and count is None:
+        return jax.process_index(), jax.process_count()
+    if index is None or count is None:
+        raise InputError("give both the host index and the host count, or neither")
+    if not isinstance(index, numbers.Integral) or not 0 <= index < positive_integer("host_count", count):
+        raise InputError(f"the host index must be from 0 to {count - 1} for {count} hosts, not {index!r}")
+    return int(index), int(count)
+
+
+def _manifest(model: Any, answerer: Answerer) -> Manifest:
+    files = model.origin.files if model.origin else {"config": repr(model.config).encode()}
+    identity = {
+        "family": model.config.family,
+        "dtype": model.dtype.name,
+        "weights": weights_digest(model.params),
+        **{name: digest(content) for name, content in sorted(files.items())},
+    }
+    vocab = model.config.decoder.vocab_size
+    return Manifest(identity, describe_settings(answerer.maker.settings, answerer.rendering, answerer.system, vocab))

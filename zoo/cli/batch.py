@@ -1,0 +1,90 @@
+"""`zoo batch`: a file of rows to a file of results, resumable."""
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from zoo.cli.options import add_generation_arguments, add_model_arguments, generation_options, load_language_model
+
+SOME_ROWS_FAILED = 3
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "batch",
+        help="answer every row of a file",
+        description="Answer every row of a JSON Lines file. The same command resumes a job that was stopped.",
+        epilog=f"The exit status is 0 if every row was answered, {SOME_ROWS_FAILED} if some have an error record, "
+        "and anything else if the job did not reach its end.",
+    )
+    add_model_arguments(parser)
+    parser.add_argument("input", metavar="IN", help="a path or bucket URL; a row is {id, prompt or messages, images}")
+    parser.add_argument("output", metavar="OUT", help="a file; in a bucket or with several hosts, a folder of parts")
+    parser.add_argument("--slots", type=int, metavar="N", help="rows decoded at once; by default as many as fit")
+    parser.add_argument("--host-index", type=int, metavar="I", help="this host's number; by default JAX's")
+    parser.add_argument("--host-count", type=int, metavar="N", help="how many hosts share the rows; by default JAX's")
+    parser.add_argument("--media-root", metavar="DIR", help="where relative paths start; by default IN's folder")
+    parser.add_argument("--allow-urls", action="store_true", help="fetch the http(s) URLs that rows name")
+    parser.add_argument("--retry-errors", action="store_true", help="try again the rows that have an error record")
+    parser.add_argument("--save-every", type=float, default=30.0, metavar="S", help="seconds between parts (30)")
+    parser.add_argument("--raw", action="store_true", help="continue each prompt, without the chat template")
+    parser.add_argument("--progress", action=argparse.BooleanOptionalAction, help="by default terminals get a bar")
+    cache = parser.add_mutually_exclusive_group()
+    cache.add_argument("--compilation-cache", metavar="DIR", help="where compiled programs are kept for a restart")
+    cache.add_argument("--no-compilation-cache", action="store_true", help="keep none")
+    add_generation_arguments(parser, stats=False)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from zoo.jobs.storage import explained, file_system
+
+    store, path = file_system(args.input)
+    with explained("read", args.input):
+        store.info(path)  # Before the model, which may take minutes to load.
+    if not args.no_compilation_cache:
+        _keep_compiled_programs(args.compilation_cache)
+    names = "slots host_index host_count media_root allow_urls retry_errors save_every raw progress system".split()  # noqa: SIM905
+    options = {name: getattr(args, name) for name in names} | generation_options(args)
+    model = load_language_model(args)
+    with _saving_when_terminated():
+        summary = model.run_job(args.input, args.output, **options)
+    print(summary, file=sys.stderr)
+    return SOME_ROWS_FAILED if summary.failed else 0
+
+
+def _keep_compiled_programs(folder: str | None) -> None:
+    import jax
+
+    from zoo.jobs.storage import scheme_of
+
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = folder or jax.config.jax_compilation_cache_dir or os.path.join(home, "zoo", "programs")
+    if not scheme_of(folder):
+        try:
+            os.makedirs(folder, exist_ok=True)
+        except OSError as error:
+            warnings.warn(f"compiled programs cannot be kept in {folder}: {error.strerror}", stacklevel=2)
+            return
+    jax.config.update("jax_compilation_cache_dir", folder)
+    # A job has dozens of programs that are each too quick for JAX to keep by default.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@contextlib.contextmanager
+def _saving_when_terminated() -> Iterator[None]:
+    """A preemptible machine gets SIGTERM shortly before it goes, which is time enough to write a last part."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)

@@ -1,0 +1,138 @@
+"""Holding an answer to a JSON schema. llguidance says, on the host, which tokens may come next."""
+
+import functools
+import importlib.util
+import json
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from zoo.errors import InputError
+from zoo.inputs.tokenizer import REASONING_MARKERS, Tokenizer
+
+# With free whitespace, a model that wants a token the schema forbids writes blanks until its budget is spent.
+_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Reasoning is closed in time to leave the answer half of the budget, or this many tokens if that is less.
+_ANSWER_TOKENS = 2048
+
+
+class Grammar:
+    """A schema compiled for one tokenizer. Its masks are uint32 [vocab / 32], with bit i for token i."""
+
+    def __init__(self, schema: str, tokenizer: Tokenizer, vocab: int, ending: Sequence[int]) -> None:
+        if importlib.util.find_spec("llguidance") is None:
+            raise InputError("json_schema needs llguidance: install the `json` extra, or pip install llguidance")
+        from llguidance import LLMatcher
+
+        self.ending = tuple(token for token in ending if 0 <= token < vocab)
+        if not self.ending:
+            raise InputError("json_schema needs a token that ends a reply, and this model names none")
+        self.vocab, self.control_ids = vocab, tokenizer.control_ids
+        self.think, self.end_think = map(tokenizer.token_id, REASONING_MARKERS)
+        words = _vocabulary(tokenizer, max(vocab, tokenizer.vocab_size), self.ending)
+        self.words = -(-words.vocab_size // 32)
+        try:
+            self.direct = LLMatcher(words, LLMatcher.grammar_from_json_schema(schema, _LAYOUT), log_level=0)
+        except ValueError as error:
+            raise InputError(f"json_schema cannot be used: {error}") from None
+        if self.direct.is_error():
+            raise InputError(f"json_schema cannot be used: {_first_line(self.direct)}")
+        self.unfinished = ~self.only(*self.ending)
+
+        # Models are trained to leave a blank line after their reasoning, and the transcript drops it.
+        body = json.loads(schema)
+        body["x-guidance"] = _LAYOUT | body.get("x-guidance", {})
+        self.after_reasoning = LLMatcher(words, f"start: /\\n\\n?/? %json {json.dumps(body)}", log_level=0)
+
+    def only(self, *token_ids: int) -> np.ndarray:
+        mask = np.zeros(self.words, np.uint32)
+        for token in token_ids:
+            mask[token // 32] |= 1 << token % 32
+        return mask
+
+
+class Guide:
+    """One row's place in the grammar. Reasoning is free, except that it must end and leave room for an answer."""
+
+    def __init__(self, grammar: Grammar, prompt_ids: Sequence[int], reasoning_open: bool, budget: int) -> None:
+        self.error: InputError | None = None
+        self._grammar = grammar
+        self._thoughts_left = budget - min(-(-budget // 2), _ANSWER_TOKENS) - 1
+        self._phase: Literal["undecided", "reasoning", "answer"] = "answer"
+        if reasoning_open and grammar.end_think is not None:
+            self._phase = "reasoning"
+        elif self._thoughts_left > 0 and _may_reason(grammar, prompt_ids):
+            self._phase = "undecided"
+        self.matcher = grammar.direct.deep_copy()
+
+    @property
+    def free_steps(self) -> int:
+        """How many tokens one mask holds for, given that the loop pauses a row at the end of its reasoning."""
+        return max(self._thoughts_left, 1) if self._phase == "reasoning" else 1
+
+    def push(self, token: int) -> bool:
+        """Returns whether the answer is complete."""
+        grammar = self._grammar
+        self._thoughts_left -= 1
+        if self._phase == "reasoning":
+            if token == grammar.end_think:
+                self._phase, self.matcher = "answer", grammar.after_reasoning.deep_copy()
+            return False
+        if self._phase == "undecided" and token == grammar.think:
+            self._phase = "reasoning"
+            return False
+        self._phase = "answer"
+        if not self.matcher.consume_token(token):
+            self.error = InputError(f"json_schema could not be followed: {_first_line(self.matcher)}")
+        return token in grammar.ending or self.matcher.is_stopped()
+
+    def _amend(self, mask: np.ndarray) -> None:
+        grammar = self._grammar
+        if self._phase == "reasoning" and grammar.end_think is not None:
+            mask[:] = grammar.unfinished if self._thoughts_left > 0 else grammar.only(grammar.end_think)
+        elif self._phase == "undecided" and grammar.think is not None:
+            mask |= grammar.only(grammar.think)
+
+
+def permitted_tokens(grammar: Grammar, guides: Sequence[Guide | None]) -> np.ndarray:
+    """A mask for each row, [rows, vocab / 32]. A row without a guide may take any token."""
+    from llguidance.numpy import fill_next_token_bitmask_par
+
+    masks = np.full((len(guides), grammar.words), -1, np.int32)
+    present = [(index, guide) for index, guide in enumerate(guides) if guide is not None]
+    if matchers := [(guide.matcher, index) for index, guide in present if guide._phase != "reasoning"]:
+        fill_next_token_bitmask_par(_threads(), matchers, masks)
+    for index, guide in present:
+        guide._amend(masks[index].view(np.uint32))
+    return masks.view(np.uint32)
+
+
+def _may_reason(grammar: Grammar, prompt_ids: Sequence[int]) -> bool:
+    """A template turns reasoning off by closing it in the turn that it opens."""
+    if grammar.think is None or grammar.end_think is None:
+        return False
+    boundaries = (token for token in reversed(prompt_ids) if token == grammar.end_think or token in grammar.control_ids)
+    return next(boundaries, None) != grammar.end_think
+
+
+def _first_line(matcher: Any) -> str:
+    return matcher.get_error().strip().partition("\n")[0]
+
+
+@functools.lru_cache(maxsize=4)
+def _vocabulary(tokenizer: Tokenizer, size: int, ending: tuple[int, ...]) -> Any:
+    """Building it takes about a second."""
+    from llguidance import LLTokenizer
+
+    try:
+        return LLTokenizer(tokenizer.to_json(), size, list(ending), LLTokenizer.json_slices())
+    except ValueError as error:
+        raise InputError(f"json_schema cannot be used with this tokenizer: {error}") from None
+
+
+@functools.cache
+def _threads() -> Any:
+    from llguidance import LLExecutor
+
+    return LLExecutor()

@@ -1,0 +1,139 @@
+"""Rows that decode together: their state on the device, kept in step with what the host knows of them."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from zoo.generation import loop
+from zoo.generation.grammar import permitted_tokens
+from zoo.generation.hook import trace_hook
+from zoo.generation.row import Row, RowMaker
+from zoo.generation.settings import History
+from zoo.generation.transcript import Piece
+from zoo.models.cache import Cache
+
+# How long the device runs before the host looks: briefly while someone reads along, and else until Ctrl-C should act.
+_WATCHED_SECONDS, _UNWATCHED_SECONDS = 0.05, 1.0
+
+
+class Slots:
+    """One slot for each row of a cache, which is consumed. `rows[slot]` is None where there is nobody."""
+
+    def __init__(self, maker: RowMaker, cache: Cache, rows: Sequence[Row] = ()) -> None:
+        self.cache = cache
+        self.rows: list[Row | None] = [*rows, *[None] * (cache.batch - len(rows))]
+        self._maker, self._engine = maker, maker.engine
+        self._state: loop.Rows | None = None
+        self._step_seconds: float | None = None
+        self._set_program()
+
+    @property
+    def running(self) -> list[Row]:
+        return [row for row in self.rows if row is not None and row.running]
+
+    def start(self, done: int = 0) -> list[tuple[int, Piece]]:
+        """Prefill the rows, whose first `done` tokens the cache already holds, and choose a first token for each."""
+        began, rows = time.perf_counter(), self.running
+        logits, self.cache = self._engine.prefill(self.cache, [row.prompt.part(done, len(row.prompt)) for row in rows])
+        self._state, choices = loop.first_tokens(self._variant, self._controls(), self._history(), logits)
+        choices = jax.device_get(choices)
+        for row in rows:
+            row.cached_tokens, row.prefill_seconds = done, time.perf_counter() - began
+        return self._take(choices, 0.0)
+
+    def advance(self, *, until_ended: int | None = None, briefly: bool = False) -> list[tuple[int, Piece]]:
+        """One burst of the decode loop, which is cut short once `until_ended` rows have ended."""
+        began, rows = time.perf_counter(), self.running
+        longest = max(row.held for row in rows)
+        if longest == self.cache.capacity:
+            self.grow(2 * longest)
+        patience = _WATCHED_SECONDS if briefly or self._maker.watched else _UNWATCHED_SECONDS
+        steps = 4 if self._step_seconds is None else int(np.clip(patience / self._step_seconds, 1, loop.LONGEST_BURST))
+        steps = min(steps, self.cache.capacity - longest, *(row.guide.free_steps for row in rows if row.guide))
+        controls = self._controls(quorum=max(len(rows) - (until_ended or len(rows)), 0) + 1)
+        assert self._state is not None
+        state = self._state._replace(active=jax.device_put(self._active()))
+        self.cache, self._state, choices = self._engine.burst(self._variant, controls, self.cache, state, steps)
+        choices = jax.device_get(choices)
+        self._step_seconds = (time.perf_counter() - began) / int((choices.token_ids >= 0).any(axis=1).sum())
+        return self._take(choices, self._step_seconds)
+
+    def adopt(self, slot: int, source: "Slots", source_slot: int) -> None:
+        """Move a started row here from slots of no greater capacity. Only that row's memory is written."""
+        if self._state is None:
+            self._state = loop.no_rows(self.cache.batch, self.cache.capacity, self._engine.config.decoder.vocab_size)
+        self.cache, self._state = _move_row((self.cache, self._state), slot, (source.cache, source._state), source_slot)
+        self.rows[slot], source.rows[source_slot] = source.rows[source_slot], None
+
+    def grow(self, capacity: int) -> None:
+        # A layer at a time, so that the device never holds the old cache and the new one whole.
+        layers, self.cache = list(self.cache.layers), dataclasses.replace(self.cache, layers=())
+        for index in range(len(layers)):
+            (layers[index],) = dataclasses.replace(self.cache, layers=(layers[index],)).grown(capacity).layers
+        if self._state is not None:
+            history = self._state.history
+            token_ids = jnp.pad(history.token_ids, ((0, 0), (0, capacity - self.cache.capacity)))
+            self._state = self._state._replace(history=history._replace(token_ids=token_ids))
+        self.cache = dataclasses.replace(self.cache, layers=tuple(layers), capacity=capacity)
+        self._set_program()
+
+    def _active(self) -> np.ndarray:
+        return np.array([row is not None and row.running for row in self.rows])
+
+    def _set_program(self) -> None:
+        settings, grammar, vocab = self._maker.settings, self._maker.grammar, self._engine.config.decoder.vocab_size
+        hook, hook_arrays = trace_hook(settings.logits_processor, self._history(), vocab)
+        # A guided row pauses when its reasoning ends, since from there on each token needs a new mask.
+        pauses = () if grammar is None or grammar.end_think is None else (grammar.end_think,)
+        ending = np.zeros(vocab, bool)
+        ending[[token for token in (*settings.ending_token_ids, *pauses) if 0 <= token < vocab]] = True
+        shared: Any = (
+            ending,
+            np.float32(settings.temperature),
+            np.int32(min(settings.top_k, vocab)),
+            *map(np.float32, (settings.top_p, settings.min_p, settings.repetition_penalty, settings.presence_penalty)),
+        )
+        self._variant, self._shared = loop.Variant(settings.logprobs, hook), jax.device_put((*shared, hook_arrays))
+
+    def _controls(self, quorum: int = 1) -> loop.Controls:
+        keys, budgets = np.zeros((len(self.rows), 2), np.uint32), np.zeros(len(self.rows), np.int32)
+        for slot, row in enumerate(self.rows):
+            if row is not None:
+                keys[slot], budgets[slot] = row.key, row.budget
+        permitted = None
+        if (grammar := self._maker.grammar) is not None:
+            permitted = permitted_tokens(grammar, [row.guide if row and row.running else None for row in self.rows])
+        return loop.Controls(*jax.device_put((keys, budgets, permitted, np.int32(quorum))), *self._shared)
+
+    def _history(self) -> History:
+        """Of the prompts alone."""
+        token_ids = np.zeros((self.cache.batch, self.cache.capacity + 1), np.int32)
+        lengths = np.zeros(self.cache.batch, np.int32)
+        for slot, row in enumerate(self.rows):
+            if row is not None:
+                token_ids[slot, : len(row.prompt)], lengths[slot] = row.prompt.token_ids, len(row.prompt)
+        return History(token_ids, lengths, lengths)  # type: ignore[arg-type]
+
+    def _take(self, choices: loop.Choice, step_seconds: float) -> list[tuple[int, Piece]]:
+        present = [(slot, row) for slot, row in enumerate(self.rows) if row is not None]
+        return [(slot, piece) for slot, row in present for piece in row.take(choices, slot, step_seconds)]
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _move_row(target: Any, slot: int, source: Any, source_slot: int) -> Any:
+    """Both have leaves [batch, ...]. The whole slot is overwritten: a NaN left in it would survive any mask."""
+
+    def move(many: jax.Array, few: jax.Array) -> jax.Array:
+        row = lax.dynamic_index_in_dim(few, source_slot, keepdims=False)
+        row = jnp.pad(row, [(0, room - size) for room, size in zip(many.shape[1:], row.shape, strict=True)])
+        return lax.dynamic_update_index_in_dim(many, row, slot, 0)
+
+    leaves, structure = jax.tree.flatten(target)
+    return jax.tree.unflatten(structure, map(move, leaves, jax.tree.leaves(source)))

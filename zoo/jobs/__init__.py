@@ -1,0 +1,1 @@
+"""Batch jobs: rows in, results out, resumable."""

@@ -1,0 +1,103 @@
+"""JSON Lines: read as people save it, and written so that any reader splits it rightly."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from zoo.errors import InputError
+from zoo.inputs.sources import source_name
+from zoo.jobs.storage import explained, file_system
+
+# Some readers, such as Python's `splitlines`, end a line at these too.
+_LINE_BREAKS = {ord(character): f"\\u{ord(character):04x}" for character in "\x85\u2028\u2029"}
+
+
+class Line(NamedTuple):
+    """A line that is not blank: its value, or else why it has none."""
+
+    number: int
+    value: Any
+    error: str | None = None
+
+
+def read_lines(location: str) -> Iterator[Line]:
+    """From a path or URL, in UTF-8 or UTF-16, and perhaps gzipped."""
+    name = source_name(location, "file")
+    with explained("read", location), _open_text(location) as file:
+        first = True
+        for number, raw in enumerate(file, 1):
+            # Files that were joined have a byte-order mark in the middle.
+            if not (text := raw.strip().lstrip("\ufeff").strip()):
+                continue
+            if first and (text == "{" or text.startswith("[")):
+                raise InputError(f"{name} is JSON, not JSON Lines, which has one row on each line; try `jq -c '.[]'`")
+            first = False
+            yield _parse(text, number, name)
+
+
+def encode_line(record: Mapping[str, Any]) -> bytes:
+    text = json.dumps(record, ensure_ascii=False, default=_plain).translate(_LINE_BREAKS)
+    # Half of a surrogate pair has no UTF-8, and this writes JSON's own escape for it.
+    return text.encode(errors="backslashreplace") + b"\n"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
+
+
+def _parse(text: str, number: int, name: str) -> Line:
+    try:
+        text.encode()
+        return Line(number, json.loads(text, strict=False))
+    except UnicodeEncodeError:
+        return Line(number, None, f"line {number} of {name} is not UTF-8; save the file as UTF-8")
+    except (ValueError, RecursionError) as error:
+        reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        return Line(number, None, f"line {number} of {name} is not valid JSON: {reason}")
+
+
+@contextlib.contextmanager
+def _open_text(location: str) -> Iterator[io.TextIOWrapper]:
+    store, path = file_system(location)
+    with open(path, "rb") if store.local_file else store.open(path, "rb") as source:
+        file: Any = io.BufferedReader(_Reader(source), 2**16)
+        if file.peek(2).startswith(b"\x1f\x8b"):
+            file = gzip.GzipFile(fileobj=file)
+        yield io.TextIOWrapper(file, _encoding(file.peek(4)[:4]), errors="surrogateescape")
+
+
+def _encoding(opening: bytes) -> str:
+    if opening.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return json.detect_encoding(opening)
+
+
+class _Reader(io.RawIOBase):
+    """Lets any store's file be buffered. It keeps its own place, since the in-memory store shares one among readers."""
+
+    def __init__(self, source: Any) -> None:
+        self._source, self._position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._source.seekable():
+            self._source.seek(self._position)
+        content = self._source.read(len(buffer))
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)

@@ -1,0 +1,105 @@
+"""What an output was made with, so that a job resumes only its own."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from zoo.errors import JobError
+from zoo.generation.hook import trace_hook
+from zoo.generation.settings import History, LogitsProcessor, Settings
+from zoo.inputs.processor import PromptOptions
+from zoo.layers.weights import Params
+
+FORMAT_KEY, FORMAT_VERSION = "zoo_job_format", 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """Both parts hold plain JSON values."""
+
+    model: Mapping[str, Any]
+    settings: Mapping[str, Any]
+
+    def encode(self) -> bytes:
+        return json.dumps({FORMAT_KEY: FORMAT_VERSION, **vars(self)}, indent=2).encode() + b"\n"
+
+    @property
+    def tag(self) -> str:
+        return digest(json.dumps(vars(self), sort_keys=True).encode())
+
+    @classmethod
+    def decode(cls, content: bytes, name: str) -> "Manifest":
+        try:
+            values = json.loads(content)
+            if values[FORMAT_KEY] > FORMAT_VERSION:
+                version = values[FORMAT_KEY]
+                raise JobError(f"{name} has format version {version}, written by a later zoo; upgrade flax-zoo")
+            return cls(dict(values["model"]), dict(values["settings"]))
+        except (ValueError, TypeError, KeyError) as error:
+            raise JobError(f"{name} is damaged, or is not a job's manifest ({error!r})") from None
+
+    def require_same(self, stored: "Manifest", output: str) -> None:
+        for part, what in (("model", "another model"), ("settings", "other settings")):
+            then, now = getattr(stored, part), getattr(self, part)
+            changes = [
+                f"{key} was {_shown(then.get(key))} and is now {_shown(now.get(key))}"
+                for key in {**then, **now}
+                if then.get(key) != now.get(key)
+            ]
+            if changes:
+                raise JobError(f"{output} was made with {what}: {'; '.join(changes)}. Go back, or use a new output")
+
+
+def digest(*contents: bytes) -> str:
+    whole = hashlib.blake2b(digest_size=8)
+    for content in contents:
+        whole.update(content)
+    return whole.hexdigest()
+
+
+def weights_digest(params: Params) -> str:
+    """From each weight's sum of bits: exact, so the same on any device or mesh, and quick at any size."""
+    sums = [
+        _sum_of_bits(leaf) if isinstance(leaf, jax.Array) else leaf.view(f"u{leaf.itemsize}").sum(dtype=np.uint32)
+        for leaf in jax.tree.leaves(params)
+    ]
+    return digest(np.array(jax.device_get(sums), "<u4").tobytes())
+
+
+def describe_settings(settings: Settings, rendering: PromptOptions, system: str | None, vocab: int) -> dict[str, Any]:
+    """Only what differs from the built-in defaults, so that an option added later leaves older outputs valid."""
+    values: dict[str, Any] = {} if system is None else {"system": system}
+    for given in (settings, rendering):
+        neutral = vars(type(given)())
+        for name, value in vars(given).items():
+            if name in ("image_options", "video_options"):
+                value = {key: budget for key, budget in value.items() if budget is not None}
+            if value != neutral[name]:
+                values[name] = float(value) if isinstance(neutral[name], float) else value
+    if settings.logits_processor is not None:
+        values["logits_processor"] = _processor_digest(settings.logits_processor, vocab)
+    return json.loads(json.dumps(values, default=lambda value: np.asarray(value).tolist()))
+
+
+def _processor_digest(processor: LogitsProcessor, vocab: int) -> str:
+    history: Any = np.zeros((1, 257), np.int32), np.zeros(1, np.int32), np.zeros(1, np.int32)
+    hook, arrays = trace_hook(processor, History(*history), vocab)
+    assert hook is not None
+    plain = (jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in arrays)
+    return digest(hook.digest, *(np.asarray(array).tobytes() for array in plain))
+
+
+@jax.jit
+def _sum_of_bits(weight: jax.Array) -> jax.Array:
+    return jnp.sum(weight.view(f"uint{8 * weight.itemsize}"), dtype=jnp.uint32)
+
+
+def _shown(value: Any) -> str:
+    text = "the default" if value is None else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 80 else f"{text[:77]}..."
