@@ -65,7 +65,7 @@ def _keep_compiled_programs(folder: str | None) -> None:
     from zoo.jobs.storage import scheme_of
 
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = folder or jax.config.jax_compilation_cache_dir or os.path.join(home, "zoo", "programs")
+    folder = folder or os.environ.get("JAX_COMPILATION_CACHE_DIR") or os.path.join(home, "zoo", "programs")
     if not scheme_of(folder):
         try:
             os.makedirs(folder, exist_ok=True)

@@ -67,6 +67,10 @@ class Guide:
         self.matcher = grammar.direct.deep_copy()
 
     @property
+    def reasoning(self) -> bool:
+        return self._phase == "reasoning"
+
+    @property
     def free_steps(self) -> int:
         """How many tokens one mask holds for, given that the loop pauses a row at the end of its reasoning."""
         return max(self._thoughts_left, 1) if self._phase == "reasoning" else 1
@@ -87,7 +91,8 @@ class Guide:
             self.error = InputError(f"json_schema could not be followed: {_first_line(self.matcher)}")
         return token in grammar.ending or self.matcher.is_stopped()
 
-    def _amend(self, mask: np.ndarray) -> None:
+    def amend(self, mask: np.ndarray) -> None:
+        """Changes the matcher's mask in place, to allow for reasoning."""
         grammar = self._grammar
         if self._phase == "reasoning" and grammar.end_think is not None:
             mask[:] = grammar.unfinished if self._thoughts_left > 0 else grammar.only(grammar.end_think)
@@ -101,10 +106,10 @@ def permitted_tokens(grammar: Grammar, guides: Sequence[Guide | None]) -> np.nda
 
     masks = np.full((len(guides), grammar.words), -1, np.int32)
     present = [(index, guide) for index, guide in enumerate(guides) if guide is not None]
-    if matchers := [(guide.matcher, index) for index, guide in present if guide._phase != "reasoning"]:
+    if matchers := [(guide.matcher, index) for index, guide in present if not guide.reasoning]:
         fill_next_token_bitmask_par(_threads(), matchers, masks)
     for index, guide in present:
-        guide._amend(masks[index].view(np.uint32))
+        guide.amend(masks[index].view(np.uint32))
     return masks.view(np.uint32)
 
 

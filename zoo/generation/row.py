@@ -40,7 +40,8 @@ class RowMaker:
         if tokenizer is not None:
             ids = prompt.token_ids.tolist()
             row.transcript = Transcript(tokenizer, ids, stop_strings=self.settings.stop, eager=self.watched)
-            row.guide = self.grammar and Guide(self.grammar, ids, row.transcript.reasoning_open, row.budget)
+            if self.grammar is not None:
+                row.guide = Guide(self.grammar, ids, row.transcript.reasoning_open, row.budget)
         return row
 
 

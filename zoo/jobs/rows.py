@@ -68,7 +68,7 @@ class Task:
         if as_json and reply.finish_reason == "length":
             error = f"the JSON was not complete after {reply.new_tokens} tokens; raise max_new_tokens"
             fields = {"error": error, "partial_text": reply.text}
-        fields |= {
+        details: Record = {
             "reasoning": reply.reasoning or None,
             "finish_reason": reply.finish_reason,
             "prompt_tokens": reply.prompt_tokens,
@@ -77,7 +77,7 @@ class Task:
             "logprobs": reply.logprobs,
             "top_logprobs": reply.top_logprobs and [list(map(list, top.items())) for top in reply.top_logprobs],
         }
-        return self._record({name: value for name, value in fields.items() if value is not None})
+        return self._record(fields | {name: value for name, value in details.items() if value is not None})
 
     def failed(self, error: Exception) -> Record:
         return self._record({"error": str(error) if isinstance(error, ZooError) else repr(error)})
