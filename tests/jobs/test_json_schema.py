@@ -27,8 +27,8 @@ DRAWN = {"json_schema": SCHEMA, "temperature": 1.0, "max_new_tokens": 180, "seed
 PROMPTS = [row["prompt"] for row in questions(4)]
 
 
-def favouring(token):
-    bias = jnp.zeros(VOCAB).at[token].set(50)
+def favouring(token, end_of_reasoning=0.0):
+    bias = jnp.zeros(VOCAB).at[token].set(50).at[END_THINK].set(end_of_reasoning)
     return lambda logits, _: logits + bias
 
 
@@ -50,7 +50,7 @@ def test_every_call_gives_valid_json(dense, capsys):
 
 
 def test_reasoning_is_free_but_leaves_room_for_the_answer(dense):
-    options = DRAWN | {"enable_thinking": True, "logits_processor": favouring(IM_END), "presence_penalty": 0.5}
+    options = DRAWN | {"enable_thinking": True, "logits_processor": favouring(IM_END, 1.5), "presence_penalty": 0.5}
     replies = dense.generate_batch(PROMPTS, **options)
     closed_at = [reply.token_ids.index(END_THINK) + 1 for reply in replies]
     assert max(closed_at) == 90 > min(closed_at)

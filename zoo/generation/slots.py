@@ -131,8 +131,8 @@ def _move_row(target: Any, slot: int, source: Any, source_slot: int) -> Any:
     """Both have leaves [batch, ...]. The whole slot is overwritten: a NaN left in it would survive any mask."""
 
     def move(many: jax.Array, few: jax.Array) -> jax.Array:
-        row = lax.dynamic_index_in_dim(few, source_slot, keepdims=False)
-        row = jnp.pad(row, [(0, room - size) for room, size in zip(many.shape[1:], row.shape, strict=True)])
+        row = lax.dynamic_index_in_dim(few, source_slot)
+        row = jnp.pad(row, [(0, many.shape[axis] - size if axis else 0) for axis, size in enumerate(row.shape)])
         return lax.dynamic_update_index_in_dim(many, row, slot, 0)
 
     leaves, structure = jax.tree.flatten(target)

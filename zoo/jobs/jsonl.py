@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,8 +14,10 @@ import numpy as np
 
 from zoo.errors import InputError
 from zoo.inputs.sources import source_name
-from zoo.jobs.storage import explained, file_system
+from zoo.jobs.storage import explained, file_system, is_local
 
+# How a list of objects, or an indented object, begins.
+_WHOLE_JSON = re.compile(r"\[\s*(\{|$)|\{$")
 # Some readers, such as Python's `splitlines`, end a line at these too.
 _LINE_BREAKS = {ord(character): f"\\u{ord(character):04x}" for character in "\x85\u2028\u2029"}
 
@@ -36,7 +39,7 @@ def read_lines(location: str) -> Iterator[Line]:
             # Files that were joined have a byte-order mark in the middle.
             if not (text := raw.strip().lstrip("\ufeff").strip()):
                 continue
-            if first and (text == "{" or text.startswith("[")):
+            if first and _WHOLE_JSON.match(text):
                 raise InputError(f"{name} is JSON, not JSON Lines, which has one row on each line; try `jq -c '.[]'`")
             first = False
             yield _parse(text, number, name)
@@ -70,7 +73,7 @@ def _parse(text: str, number: int, name: str) -> Line:
 @contextlib.contextmanager
 def _open_text(location: str) -> Iterator[io.TextIOWrapper]:
     store, path = file_system(location)
-    with open(path, "rb") if store.local_file else store.open(path, "rb") as source:
+    with open(path, "rb") if is_local(location) else store.open(path, "rb") as source:
         file: Any = io.BufferedReader(_Reader(source), 2**16)
         if file.peek(2).startswith(b"\x1f\x8b"):
             file = gzip.GzipFile(fileobj=file)

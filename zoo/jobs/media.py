@@ -12,7 +12,7 @@ from zoo.inputs.clip import Clip
 from zoo.inputs.messages import MediaPart
 from zoo.inputs.processor import Processor, PromptOptions
 from zoo.inputs.sources import source_name
-from zoo.jobs.storage import explained, file_system, scheme_of
+from zoo.jobs.storage import explained, file_system, is_local, scheme_of
 
 _BUCKET_SCHEMES = ("gs", "gcs", "s3", "az", "abfs", "abfss", "memory")
 # A larger file is read in ranges, as a video's decoder asks for them.
@@ -41,7 +41,7 @@ class JobProcessor(Processor):
             if not self.allow_urls:
                 name = source_name(location, "file")
                 raise InputError(f"{name} is a URL, which a job fetches only with allow_urls=True or --allow-urls")
-        elif scheme in _BUCKET_SCHEMES or (scheme not in (None, "file") and scheme == scheme_of(self.root)):
+        elif scheme in _BUCKET_SCHEMES or (not is_local(location) and scheme == scheme_of(self.root)):
             return files.enter_context(_open_stored(location))
         return location
 

@@ -14,7 +14,7 @@ from zoo.errors import JobError
 from zoo.jobs.ledger import Ledger, Span
 from zoo.jobs.manifest import Manifest
 from zoo.jobs.rows import Record
-from zoo.jobs.storage import explained, file_system, scheme_of, write_whole
+from zoo.jobs.storage import explained, file_system, is_local, scheme_of, write_whole
 
 _RESUMES = "; the rows saved so far are kept, and the same job resumes from them"
 _LARGEST_PART = 8 * 2**20
@@ -215,7 +215,7 @@ class Parts(Output):
 
     def _put(self, name: str, content: bytes) -> None:
         # An object store shows an object only once it is whole. A disk has to be made to.
-        if self._store.local_file:
+        if is_local(self._name):
             write_whole(f"{self._folder}/{name}", [content])
         else:
             self._store.pipe_file(f"{self._folder}/{name}", content)

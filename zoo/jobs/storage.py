@@ -27,6 +27,10 @@ def file_system(location: str) -> tuple[Any, str]:
         return store, location if scheme_of(location) in ("http", "https") else store._strip_protocol(location)
 
 
+def is_local(location: str) -> bool:
+    return scheme_of(location) in (None, "file")
+
+
 @contextlib.contextmanager
 def explained(action: str, location: str, advice: str = "") -> Iterator[None]:
     try:
