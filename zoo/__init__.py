@@ -3,7 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from zoo.errors import CapacityError, CheckpointError, ConfigError, InputError, JobError, MemoryPlanError, NumericsError, ZooError
+from zoo.errors import (
+    CapacityError,
+    CheckpointError,
+    ConfigError,
+    InputError,
+    JobError,
+    MemoryPlanError,
+    NumericsError,
+    ZooError,
+)
 
 if TYPE_CHECKING:
     from zoo.api.conversation import Conversation

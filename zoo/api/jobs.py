@@ -1,17 +1,21 @@
 """A model's calls for many rows."""
 
 import dataclasses
+import functools
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 from tqdm.auto import tqdm
 
+from zoo.api.memory import MemoryPlan
 from zoo.api.options import positive_integer, split_options
 from zoo.errors import InputError
 from zoo.generation.row import RowMaker
+from zoo.generation.scheduler import largest_group
 from zoo.jobs.answering import Answerer
 from zoo.jobs.job import Job, answer_rows
 from zoo.jobs.jsonl import read_lines
@@ -93,12 +97,26 @@ def _answerer(
     rendering, settings = split_options(model.defaults, options)
     maker = RowMaker(model._engine, dataclasses.replace(settings, seed=settings.seed or 0))
     processor = JobProcessor(**vars(model.processor), root=os.fspath(media_root), allow_urls=allow_urls)
+    slots = None if slots is None else positive_integer("slots", slots)
+    return Answerer(maker, processor, rendering, system, _slot_planner(model.plan()), slots)
+
+
+def _slot_planner(before: MemoryPlan) -> Callable[[int, int], int]:
+    """From a plan made before the job, whose own cache would otherwise count as taken."""
+    lock = threading.Lock()
+
+    @functools.cache
+    def planned(context: int, pixels: int) -> int:
+        plan = before.for_workload(context=context, pixels=pixels)
+        # Beside the slots waits a group of short prompts, or one long one.
+        short = plan.for_workload(batch=largest_group(plan.most_rows), context=1)
+        return dataclasses.replace(plan, available=plan.available - short.cache - plan.cache).most_rows
 
     def rows_that_fit(context: int, pixels: int) -> int:
-        return 1000
+        with lock:
+            return planned(context, pixels)
 
-    slots = None if slots is None else positive_integer("slots", slots)
-    return Answerer(maker, processor, rendering, system, rows_that_fit, slots)
+    return rows_that_fit
 
 
 def _rows_in(rows: Any) -> Iterable[Any]:

@@ -140,7 +140,7 @@ def burst_on_host(
 ) -> tuple[Cache, Rows, Choice]:
     """As `burst`, for a model with offloaded experts. Choices are [steps taken, batch, ...]."""
     choices: list[Choice] = []
-    while not choices or (len(choices) < steps and rows.active.any()):
+    while not choices or (len(choices) < steps and rows.active.sum() >= controls.quorum):
         latest = rows.history.token_ids[jnp.arange(cache.batch), rows.history.lengths - 1]
         logits, cache = decode_step(config, params, cache, latest, rows.active, donate=True)
         rows, choice = _jitted_choose(variant, controls, rows, logits)

@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable, Generator, Iterable
 from typing import Generic, NamedTuple
 
-import numpy as np
-
 from zoo.errors import CapacityError
 from zoo.generation.engine import RESERVED_TOKENS
 from zoo.generation.feed import Feed, Task
@@ -37,7 +35,7 @@ class Need(NamedTuple):
 class Scheduler(Generic[Task]):
     """Iterate over it for lists of (task, its ended row or the reason it has none). Each burst gives a list.
 
-    `rows_that_fit(context, pixels)` is the memory plan, and sets the number of slots unless `slots` does.
+    `rows_that_fit(context, pixels)` sets the number of slots unless `slots` does. Several threads may call it.
     """
 
     def __init__(
@@ -49,7 +47,7 @@ class Scheduler(Generic[Task]):
         slots: int | None = None,
     ) -> None:
         self._maker, self._feed = maker, Feed(tasks, functools.partial(self._prepare, prepare))
-        self._rows_that_fit = None if slots else functools.cache(rows_that_fit)
+        self._rows_that_fit = None if slots else rows_that_fit
         self._most_slots = slots or (_MOST_CPU_SLOTS if on_cpu() else _MOST_ACCELERATOR_SLOTS)
         self._pool: Slots | None = None
         self._group: Slots | None = None
@@ -75,11 +73,10 @@ class Scheduler(Generic[Task]):
 
     def _prepare(self, prepare: Callable[[Task], Row], task: Task) -> Row:
         row = prepare(task)
-        need = _need(row)
-        if self._rows_that_fit is not None and self._rows_that_fit(need.context, need.pixels) < 2:
+        if not self._slot_count(_need(row)):
             raise CapacityError(
                 f"{len(row.prompt)} tokens and a reply of up to {row.budget} do not fit the device's memory; "
-                "lower max_new_tokens or the pixel budgets"
+                "lower max_new_tokens or the pixel budgets, or set slots to overrule the memory plan"
             )
         return row
 
@@ -104,7 +101,7 @@ class Scheduler(Generic[Task]):
         assert self._pool is not None
         # The shapes follow from the oldest row alone, so that a job compiles the same programs however it unfolds.
         length, _ = kind = _kind(feed.waiting[0][1])
-        size = _power_of_two_within(min(default_chunk(1) // length, _largest_group(len(self._pool.rows))))
+        size = _power_of_two_within(min(default_chunk(1) // length, largest_group(len(self._pool.rows))))
         chosen = {row: task for task, row in [pair for pair in feed.waiting if _kind(pair[1]) == kind][:size]}
         feed.waiting = [(task, row) for task, row in feed.waiting if row not in chosen]
         self._tasks |= chosen
@@ -123,7 +120,8 @@ class Scheduler(Generic[Task]):
         since = self._started - _REMEMBERED_ROUNDS * self._most_slots
         self._last_seen = {need: seen for need, seen in self._last_seen.items() if seen >= since}
         need = Need(*map(max, zip(*self._last_seen, strict=True)))
-        slots = self._slot_count(need)
+        # One row's context and another's picture may not fit together, although each of the rows does.
+        slots = max(self._slot_count(need), 1)
         if self._pool is not None and (len(self._pool.rows) != slots or self._pool.cache.capacity > need.context):
             if self._pool.running:
                 return False
@@ -137,10 +135,7 @@ class Scheduler(Generic[Task]):
     def _slot_count(self, need: Need) -> int:
         if self._rows_that_fit is None:
             return self._most_slots
-        fitting = self._rows_that_fit(need.context, need.pixels)
-        # The group that waits beside the slots takes memory too.
-        slots = max(fitting - _largest_group(fitting), 1)
-        return min(slots if slots < 16 else slots // 8 * 8, self._most_slots)
+        return min(self._rows_that_fit(need.context, need.pixels), self._most_slots)
 
     def _decode(self) -> None:
         pool, feed = self._pool, self._feed
@@ -160,16 +155,16 @@ class Scheduler(Generic[Task]):
 
 def _need(row: Row) -> Need:
     capacity, context = (capacity_bucket(len(row.prompt) + n) for n in (min(row.budget, RESERVED_TOKENS), row.budget))
-    pixels = max((media.width * media.height for media in row.prompt.media), default=0)
-    return Need(capacity, context, pixels and power_of_two(pixels))
+    pixels = max((media.width * media.height for media in row.prompt.media), default=1)
+    return Need(capacity, context, power_of_two(pixels))
 
 
 def _kind(row: Row) -> tuple[int, bool]:
     return length_bucket(len(row.prompt)), bool(row.prompt.pictures)
 
 
-def _largest_group(slots: int) -> int:
-    return int(np.clip(slots // 2, 1, _LARGEST_GROUP))
+def largest_group(slots: int) -> int:
+    return min(max(slots // 2, 1), _LARGEST_GROUP)
 
 
 def _power_of_two_within(count: int) -> int:

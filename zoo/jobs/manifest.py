@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from zoo.generation.hook import trace_hook
 from zoo.generation.settings import History, LogitsProcessor, Settings
 from zoo.inputs.processor import PromptOptions
 from zoo.layers.weights import Params
+from zoo.models.offloaded import OffloadedExperts
 
 FORMAT_KEY, FORMAT_VERSION = "zoo_job_format", 1
 
@@ -64,12 +65,19 @@ def digest(*contents: bytes) -> str:
 
 
 def weights_digest(params: Params) -> str:
-    """From each weight's sum of bits: exact, so the same on any device or mesh, and quick at any size."""
-    sums = [
-        _sum_of_bits(leaf) if isinstance(leaf, jax.Array) else leaf.view(f"u{leaf.itemsize}").sum(dtype=np.uint32)
-        for leaf in jax.tree.leaves(params)
-    ]
-    return digest(np.array(jax.device_get(sums), "<u4").tobytes())
+    """From each weight's sum of bits: exact, so the same wherever and however the weights are held."""
+    return digest(np.array(jax.device_get(list(_bit_sums(params))), "<u4").tobytes())
+
+
+def _bit_sums(weights: Any) -> Iterator[Any]:
+    for leaf in jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, OffloadedExperts)):
+        if isinstance(leaf, OffloadedExperts):
+            for name in sorted(leaf.layout):
+                yield from jax.device_get(list(_bit_sums(leaf.bank(name))))
+        elif isinstance(leaf, jax.Array):
+            yield _sum_of_bits(leaf)
+        else:
+            yield leaf.view(f"u{leaf.itemsize}").sum(dtype=np.uint32)
 
 
 def describe_settings(settings: Settings, rendering: PromptOptions, system: str | None, vocab: int) -> dict[str, Any]:
