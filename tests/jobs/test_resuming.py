@@ -77,6 +77,24 @@ def test_a_bucket_resumes_on_any_number_of_hosts(dense, bucket, undisturbed, mon
         dense.run_job(ROWS, bucket, **OPTIONS)
 
 
+def test_a_failed_upload_is_repeated_without_doubling(dense, monkeypatch):
+    bucket, store = f"memory://{uuid.uuid4().hex}", fsspec.filesystem("memory")
+    upload, paths = type(store).pipe_file, []
+
+    def flaky(self, path, content):
+        upload(self, path, content[:5] if len(paths) == 2 else content)
+        paths.append(path)
+        if len(paths) == 3:
+            raise ConnectionError("the link is down")
+
+    monkeypatch.setattr(type(store), "pipe_file", flaky)
+    with pytest.raises(zoo.JobError, match="the link is down"):
+        dense.run_job(ROWS, bucket, **OPTIONS, save_every=0)
+    assert paths[2] == paths[3]
+    dense.run_job(ROWS, bucket, **OPTIONS)
+    assert len(by_id(map(json.loads, b"".join(store.cat(f"{bucket}/part-*").values()).splitlines()))) == 60
+
+
 def test_another_jobs_output_is_refused(dense, undisturbed, tmp_path):
     before = undisturbed.read_bytes()
     for options, message in [

@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import re
 import uuid
 
 import fsspec
@@ -32,6 +33,7 @@ SAVED_AS = {
     "UTF-16": lambda text: text.encode("utf-16"),
     "joined files": lambda text: text.replace("\n", "\n\ufeff").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
+    "from a data frame": lambda text: re.sub(r'(": \d+),', r'\1.0, "images": NaN,', text).encode(),
     "no ids": lambda text: "".join("{" + line.partition(", ")[2] + "\n" for line in text.split("\n")[:-1]).encode(),
 }
 

@@ -161,6 +161,7 @@ class Parts(Output):
         self._store, self._folder = file_system(location)
         self._parts: list[str] = []
         self._unsaved = bytearray()
+        self._sealed: dict[str, bytes] = {}
         self._tag = ""
 
     def claim(self, manifest: Manifest) -> None:
@@ -196,10 +197,12 @@ class Parts(Output):
     def save(self) -> None:
         if self._unsaved:
             name = f"part-{time.time_ns():020d}-{self._tag}-{uuid.uuid4().hex[:12]}.jsonl"
-            # Emptied first: after an interrupted upload the part may exist, and a second one would double its rows.
-            content, self._unsaved = bytes(self._unsaved), bytearray()
+            self._unsaved, self._sealed[name] = bytearray(), bytes(self._unsaved)
+        # An upload that failed may have arrived, so it is repeated under its own name, which doubles no row.
+        for name in list(self._sealed):
             with explained("write", self._name, _RESUMES):
-                self._put(name, content)
+                self._put(name, self._sealed[name])
+            del self._sealed[name]
 
     def finish(self, ledger: Ledger) -> None:
         """Parts stay as they are."""

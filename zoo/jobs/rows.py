@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import hashlib
 import json
+import math
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -126,15 +128,24 @@ def _task(row: Any, position: int, place: str, error: str | None = None) -> Task
     if error is None and not isinstance(row, Mapping):
         error = f"{place} must be an object with a prompt or messages, not {type(row).__name__}"
     if error is None:
-        row_id = position if row.get("id") is None else row["id"]
-        row_id = row_id.item() if isinstance(row_id, np.generic) else row_id
-        if not isinstance(row_id, str | int | float) or row_id != row_id:
+        given = {key: value for key in ("id", *_REQUEST_KEYS) if (value := _cell(row.get(key))) is not None}
+        row_id = given.pop("id", position)
+        if not isinstance(row_id, str | int | float):
             error = f"the id of {place} must be a string or a number, not {row_id!r}"
     if error is not None:
         # Not the bare number, which may well be another row's id.
         return Task(f"unreadable row {position}", place, error=error)
-    request = {key: row[key] for key in _REQUEST_KEYS if row.get(key) is not None}
-    return Task(row_id, place, request, {key: row[key] for key in row if key not in ("id", *_REQUEST_KEYS)})
+    if isinstance(limit := given.get("max_new_tokens"), str) and re.fullmatch(r"\s*[0-9]{1,18}\s*", limit):
+        given["max_new_tokens"] = int(limit)
+    return Task(row_id, place, given, {key: row[key] for key in row if key not in ("id", *_REQUEST_KEYS)})
+
+
+def _cell(value: Any) -> Any:
+    """A data frame marks a gap with NaN, and turns the whole numbers of that column into floats."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(value, float):
+        return value
+    return None if math.isnan(value) else int(value) if value.is_integer() else value
 
 
 def _described(value: Any) -> Any:
