@@ -108,9 +108,14 @@ def _slot_planner(before: MemoryPlan) -> Callable[[int, int], int]:
     @functools.cache
     def planned(context: int, pixels: int) -> int:
         plan = before.for_workload(context=context, pixels=pixels)
-        # Beside the slots waits a group of short prompts, or one long one.
-        short = plan.for_workload(batch=largest_group(plan.most_rows), context=1)
-        return dataclasses.replace(plan, available=plan.available - short.cache - plan.cache).most_rows
+        slots = plan.most_rows
+        while slots:
+            # Beside the slots waits a group of short prompts, or a long one.
+            group = plan.for_workload(batch=largest_group(slots), context=1).cache + plan.cache
+            if dataclasses.replace(plan.for_workload(batch=slots), available=plan.available - group).fits:
+                break
+            slots //= 2
+        return slots
 
     def rows_that_fit(context: int, pixels: int) -> int:
         with lock:
