@@ -23,13 +23,16 @@ def even_rows(count: int, vocab: int) -> list[dict[str, Any]]:
     return [{"prompt": ids} for ids in np.random.default_rng(count).integers(0, vocab // 2, (count, PROMPT)).tolist()]
 
 
-def mixed_rows(count: int, vocab: int) -> list[dict[str, Any]]:
+def mixed_rows(count: int, batch: int, vocab: int) -> list[dict[str, Any]]:
     """Prompts of 65 to 256 tokens. Most replies are short and a few are long, as in real jobs."""
     rng = np.random.default_rng(0)
     replies = np.clip(rng.lognormal(np.log(64), 0.8, count), 4, LONGEST_REPLY).astype(int).tolist()
+    lengths = rng.integers(65, PROMPT + 1, count)
+    # One of the longest in each static batch, so that all have one shape and none compiles while it is timed.
+    lengths[::batch] = PROMPT
     return [
-        {"prompt": rng.integers(0, vocab // 2, rng.integers(65, PROMPT + 1)).tolist(), "max_new_tokens": reply}
-        for reply in replies
+        {"prompt": rng.integers(0, vocab // 2, length).tolist(), "max_new_tokens": reply}
+        for length, reply in zip(lengths, replies, strict=True)
     ]
 
 
@@ -50,7 +53,7 @@ def decode_figures(model: Any, batch: int, args: argparse.Namespace) -> Figures:
 
 
 def job_figures(model: Any, batch: int, args: argparse.Namespace) -> Figures:
-    rows = mixed_rows(args.rounds * batch, model.config.decoder.vocab_size)
+    rows = mixed_rows(args.rounds * batch, batch, model.config.decoder.vocab_size)
 
     def continuously(rows: list[dict[str, Any]]) -> Any:
         with tempfile.TemporaryDirectory() as folder:
@@ -61,9 +64,7 @@ def job_figures(model: Any, batch: int, args: argparse.Namespace) -> Figures:
             prompts, budgets = zip(*(row.values() for row in rows[start : start + batch]), strict=True)
             model.generate_batch(prompts, batch_size=batch, max_new_tokens=max(budgets), **SAMPLED)
 
-    # The longest prompt makes a warm-up with short replies need the same cache.
-    opening = [*even_rows(1, model.config.decoder.vocab_size), *rows[1:batch]]
-    opening = [row | {"max_new_tokens": 2} for row in opening]
+    opening = [row | {"max_new_tokens": 2} for row in rows[:batch]]
     figures = {"job: warming up both ways, s": timed(lambda: (continuously(opening), statically(opening)))}
     tokens, summaries = sum(row["max_new_tokens"] for row in rows), []
     figures["job: rows, slots, prompt tokens, new tokens"] = (

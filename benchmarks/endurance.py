@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchmarks import harness
 from benchmarks.harness import Figures
 
 
 def memory_side(args: argparse.Namespace) -> Figures:
-    import psutil
-
     import zoo
     from tests.support.tiny import HYBRID, picture, write_checkpoint
 
@@ -49,13 +49,12 @@ def kills_side(args: argparse.Namespace) -> Figures:
         calm, killed = folder / "calm.jsonl", folder / "killed.jsonl"
 
         def start(output: Path, lines: int) -> tuple[subprocess.Popen[bytes], float]:
-            """The command, once its output has this many lines, and how long that took."""
+            """The command, once its output has this many lines, and the processor time it took to get there."""
             flags = ["--temperature=1", f"--compilation-cache={folder / 'programs'}"]
-            began = time.perf_counter()
             process = subprocess.Popen([sys.executable, "-m", "zoo", "batch", model, rows, output, *flags])
             while process.poll() is None and lines_in(output) < lines:
                 time.sleep(0.01)
-            return process, time.perf_counter() - began
+            return process, sum(psutil.Process(process.pid).cpu_times()[:2]) if process.poll() is None else 0.0
 
         process, cold = start(calm, 1)
         process.wait()
@@ -74,8 +73,8 @@ def kills_side(args: argparse.Namespace) -> Figures:
             "rows saved after each": " ".join(map(str, reached)),
             "last exit status": start(killed, 0)[0].wait(),
             "same bytes as the undisturbed output": killed.read_bytes() == calm.read_bytes(),
-            "first start, to the first result, s": cold,
-            "restart, to up to 100 results, median, s": sorted(restarts)[len(restarts) // 2],
+            "first start, to the first result, CPU s": cold,
+            "restart, to up to 100 results, median, CPU s": sorted(restarts)[len(restarts) // 2],
         }
 
 

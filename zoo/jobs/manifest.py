@@ -14,6 +14,7 @@ from zoo.errors import JobError
 from zoo.generation.hook import trace_hook
 from zoo.generation.settings import History, LogitsProcessor, Settings
 from zoo.inputs.processor import PromptOptions
+from zoo.layers.kernels.dispatch import on_cpu
 from zoo.layers.weights import Params
 from zoo.models.offloaded import OffloadedExperts
 
@@ -74,10 +75,10 @@ def _bit_sums(weights: Any) -> Iterator[Any]:
         if isinstance(leaf, OffloadedExperts):
             for name in sorted(leaf.layout):
                 yield from jax.device_get(list(_bit_sums(leaf.bank(name))))
-        elif isinstance(leaf, jax.Array):
+        elif isinstance(leaf, jax.Array) and not on_cpu():
             yield _sum_of_bits(leaf)
         else:
-            yield leaf.view(f"u{leaf.itemsize}").sum(dtype=np.uint32)
+            yield np.asarray(leaf).view(f"u{leaf.itemsize}").sum(dtype=np.uint32)
 
 
 def describe_settings(settings: Settings, rendering: PromptOptions, system: str | None, vocab: int) -> dict[str, Any]:
