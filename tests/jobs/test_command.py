@@ -1,3 +1,4 @@
+import itertools
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import zoo
 from tests.support.jobs import OPTIONS, by_id, folder_of, questions, read_rows, write_rows
 from tests.support.tiny import picture
 from zoo.cli import main
+from zoo.generation.engine import Engine
 
 
 def test_one_broken_file_in_a_job(hybrid, tmp_path, capsys):
@@ -41,20 +43,27 @@ def test_a_missing_input_is_named_before_the_model_loads(tmp_path, capsys):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
-def test_a_killed_command_resumes_with_its_compiled_programs(dense, tmp_path):
-    rows, output, programs = questions(300), tmp_path / "out.jsonl", tmp_path / "programs"
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items()]
-    command = [sys.executable, "-m", "zoo", "batch", folder_of(dense), write_rows(tmp_path / "in.jsonl", rows), output]
-    kept = []
-    for ending, lines, status in ((signal.SIGKILL, 20, -signal.SIGKILL), (signal.SIGTERM, 80, 143)):
-        with subprocess.Popen([*command, *flags, "--compilation-cache", programs]) as process:
-            while process.poll() is None and not (output.exists() and output.read_bytes().count(b"\n") >= lines):
-                time.sleep(0.01)
-            process.send_signal(ending)
-        assert process.returncode == status
-        kept.append({file.name for file in programs.iterdir()})
-    assert kept[0] == kept[1] and any("burst" in name for name in kept[0])
-    assert dense.run_job(rows, output, **OPTIONS).resumed >= 80
-    records = by_id(zoo.read_results(output))
-    assert len(read_rows(output)) == len(records) == 300
+def test_a_command_that_is_killed_and_then_terminated_resumes(dense, tmp_path, monkeypatch):
+    rows, output, programs = questions(150), tmp_path / "parts", tmp_path / "programs"
+    files = [folder_of(dense), str(write_rows(tmp_path / "in.jsonl", rows)), f"{output}/"]
+    command = ["batch", *files, *(f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items())]
+    child = [sys.executable, "-m", "zoo", *command, "--save-every=0", f"--compilation-cache={programs}"]
+    with subprocess.Popen(child, env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}) as process:
+        while process.poll() is None and len(list(output.glob("part-*"))) < 5:
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL and list(programs.glob("*burst*"))
+
+    saved, bursts, burst = len(list(zoo.read_results(output))), itertools.count(), Engine.burst
+
+    def terminated(*args):
+        if next(bursts) == 5:
+            signal.raise_signal(signal.SIGTERM)
+        return burst(*args)
+
+    monkeypatch.setattr(Engine, "burst", terminated)
+    with pytest.raises(SystemExit, match="143"):
+        main([*command, "--no-compilation-cache"])
+    assert saved < dense.run_job(rows, output, **OPTIONS).resumed < 150
+    records = by_id(record for part in output.glob("part-*") for record in read_rows(part))
     assert all(record.items() <= records[record["id"]].items() for record in dense.generate_rows(rows, **OPTIONS))

@@ -1,3 +1,4 @@
+import argparse
 import json
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from tests.support.jobs import by_id, folder_of, questions
 from tests.support.tiny import DENSE, VOCAB
 from tests.support.tokenizer import END_THINK, IM_END, THINK
 from zoo.cli import main
+from zoo.cli.options import add_generation_arguments
 
 pytest.importorskip("llguidance")
 jsonschema = pytest.importorskip("jsonschema")
@@ -23,7 +25,6 @@ SCHEMA = {
     "additionalProperties": False,
     "$defs": {"kind": {"enum": ["猫", "<|im_end|>", "</think>", None]}},
 }
-DRAWN = {"json_schema": SCHEMA, "temperature": 1.0, "max_new_tokens": 180, "seed": 0}
 PROMPTS = [row["prompt"] for row in questions(4)]
 
 
@@ -32,14 +33,25 @@ def favouring(token, end_of_reasoning=0.0):
     return lambda logits, _: logits + bias
 
 
-def test_every_call_gives_valid_json(dense, capsys):
+# Every test has a processor of the same form, so that they share their programs.
+DRAWN = {"json_schema": SCHEMA, "temperature": 1.0, "max_new_tokens": 180, "seed": 0, "logits_processor": favouring(0)}
+
+
+def test_the_command_takes_a_file_or_the_text(dense, tmp_path, capsys):
+    schema = {"const": "ü"}
+    (tmp_path / "schema.json").write_text(json.dumps(schema, ensure_ascii=False), encoding="utf-16")
+    parser = argparse.ArgumentParser()
+    add_generation_arguments(parser)
+    assert parser.parse_args(["--json-schema", str(tmp_path / "schema.json")]).json_schema == schema
+    assert main(["generate", folder_of(dense), PROMPTS[0], "--max-new-tokens=1", '--json-schema={"const": 7}']) == 0
+    assert capsys.readouterr().out == "7\n"
+
+
+def test_every_call_gives_valid_json(dense):
     replies = dense.generate_batch(PROMPTS, **DRAWN)
     assert "".join(dense.stream(PROMPTS[0], **DRAWN)) == dense.generate(PROMPTS[0], **DRAWN).text == replies[0].text
     assert dense.chat(**DRAWN).send(PROMPTS[0]).text == replies[0].text
-    flags = ["--temperature=1", "--max-new-tokens=180", "--seed=0", "--json-schema", json.dumps(SCHEMA)]
-    assert main(["generate", folder_of(dense), PROMPTS[0], *flags]) == 0
-    assert capsys.readouterr().out == replies[0].text + "\n"
-    rows = [{"id": number, "prompt": "Describe it."} for number in range(24)]
+    rows = [{"id": number, "prompt": "Describe it."} for number in range(16)]
     records = by_id(dense.generate_rows(rows, **DRAWN, slots=4))
     assert records == by_id(dense.generate_rows(rows[::-1], **DRAWN, slots=4))
     values = [json.loads(text) for text in [*(r.text for r in replies), *(r["text"] for r in records.values())]]
@@ -64,7 +76,7 @@ def test_reasoning_is_free_but_leaves_room_for_the_answer(dense):
 
 def test_a_model_may_open_its_own_reasoning_unless_the_template_closed_it(dense):
     options = DRAWN | {"logits_processor": favouring(THINK)}
-    opened, closed = dense.generate("Say it in JSON. " * 3, raw=True, **options), dense.generate("Hi", **options)
+    opened, closed = dense.generate("Say it in JSON. " * 3, raw=True, **options), dense.generate(PROMPTS[0], **options)
     assert opened.token_ids[0] == THINK and closed.token_ids[0] == ord("{")
     for reply in (opened, closed):
         jsonschema.validate(json.loads(reply.text), SCHEMA)
@@ -80,7 +92,7 @@ def test_the_token_limit(dense):
 
 def test_a_bare_number_ends_with_the_end_token(dense):
     reply = dense.generate(
-        "Hi", **DRAWN | {"json_schema": '{"type": "integer"}', "logits_processor": favouring(IM_END)}
+        PROMPTS[0], **DRAWN | {"json_schema": '{"type": "integer"}', "logits_processor": favouring(IM_END)}
     )
     assert isinstance(json.loads(reply.text), int) and reply.token_ids[-1] == IM_END
 

@@ -29,7 +29,7 @@ def bursts(monkeypatch):
     return seen
 
 
-def test_fifty_mixed_rows_compile_a_few_programs_once_and_equal_generate(hybrid):
+def test_fifty_mixed_rows_compile_a_few_programs_once_and_equal_generate(hybrid, bursts):
     rng = np.random.default_rng(0)
     rows = [
         {
@@ -42,7 +42,8 @@ def test_fifty_mixed_rows_compile_a_few_programs_once_and_equal_generate(hybrid)
     options = {"slots": 4, "repetition_penalty": 1.3, "presence_penalty": 0.5, "logprobs": True}
     with compilations() as first:
         records = by_id(hybrid.generate_rows(rows, **options))
-    assert first.count("jit(burst)") == 1 and first.count("jit(_apply_block)") <= 4 and len(first) <= 40
+    # Two lengths of prompt, each with a program for both kinds of layer, and one decode loop.
+    assert first.count("jit(_apply_block)") <= 4 and len(first) <= 40 and len({burst[:2] for burst in bursts}) == 1
     with compilations() as second:
         drawn = by_id(hybrid.generate_rows(rows, **options, temperature=1.0, seed=1))
     assert second == [] and drawn != records
