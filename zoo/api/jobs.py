@@ -24,6 +24,7 @@ from zoo.jobs.media import JobProcessor
 from zoo.jobs.outputs import output_at
 from zoo.jobs.rows import Record
 from zoo.jobs.summary import Summary
+from zoo.models.explicit import steps_with_auto_axes, with_auto_axes
 
 Location = str | os.PathLike[str]
 
@@ -44,8 +45,9 @@ class RunsJobs:
             media_root: Where relative paths start. By default the file's folder, or else the current one.
             allow_urls: Whether to fetch http(s) URLs that rows name.
         """
-        return answer_rows(_answerer(self, rows, **options), _rows_in(rows))
+        return steps_with_auto_axes(answer_rows(_answerer(self, rows, **options), _rows_in(rows)))
 
+    @with_auto_axes
     def run_job(
         self: Any,
         rows: Location | Iterable[Any],
@@ -92,6 +94,8 @@ def _answerer(
 ) -> Answerer:
     if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable | os.PathLike):
         raise InputError(f"rows must be a JSON Lines file or an iterable of dicts, not a {type(rows).__name__}")
+    if model.mesh is not None and model.mesh.is_multi_process:
+        raise InputError('in a job each host runs its own copy of the model; load it with mesh="local"')
     if media_root is None:
         media_root = os.path.dirname(os.path.expanduser(rows)) if isinstance(rows, str | os.PathLike) else ""
     rendering, settings = split_options(model.defaults, options)

@@ -43,6 +43,8 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    import jax
+
     from zoo.jobs.storage import explained, file_system
 
     store, path = file_system(args.input)
@@ -52,6 +54,8 @@ def run(args: argparse.Namespace) -> int:
         _keep_compiled_programs(args.compilation_cache)
     names = "slots host_index host_count media_root allow_urls retry_errors save_every raw progress system".split()  # noqa: SIM905
     options = {name: getattr(args, name) for name in names} | generation_options(args)
+    if args.mesh is None and jax.process_count() > 1:
+        args.mesh = "local"
     model = load_language_model(args)
     with _saving_when_terminated():
         summary = model.run_job(args.input, args.output, **options)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from zoo.errors import JobError
@@ -16,7 +16,7 @@ from zoo.jobs.rows import Record, Task, key_of, read_tasks
 from zoo.jobs.summary import Summary
 
 
-def answer_rows(answerer: Answerer, rows: Iterable[Any]) -> Iterator[Record]:
+def answer_rows(answerer: Answerer, rows: Iterable[Any]) -> Generator[Record, None, None]:
     """Records as their rows end. Nothing is stored."""
     with contextlib.closing(Ledger()) as ledger, contextlib.closing(answerer(_met(rows, ledger))) as bursts:
         for ended in bursts:
