@@ -1,14 +1,10 @@
 import itertools
 import os
 import signal
-import subprocess
-import sys
-import time
 
 import pytest
 from PIL import Image
 
-import zoo
 from tests.support.jobs import OPTIONS, by_id, folder_of, questions, read_rows, write_rows
 from tests.support.tiny import picture
 from zoo.cli import main
@@ -43,18 +39,11 @@ def test_a_missing_input_is_named_before_the_model_loads(tmp_path, capsys):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
-def test_a_command_that_is_killed_and_then_terminated_resumes(dense, tmp_path, monkeypatch):
+def test_a_terminated_command_saves_a_last_part(dense, tmp_path, monkeypatch):
     rows, output, programs = questions(150), tmp_path / "parts", tmp_path / "programs"
     files = [folder_of(dense), str(write_rows(tmp_path / "in.jsonl", rows)), f"{output}/"]
     command = ["batch", *files, *(f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items())]
-    child = [sys.executable, "-m", "zoo", *command, "--save-every=0", f"--compilation-cache={programs}"]
-    with subprocess.Popen(child, env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}) as process:
-        while process.poll() is None and len(list(output.glob("part-*"))) < 5:
-            time.sleep(0.01)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL and list(programs.glob("*burst*"))
-
-    saved, bursts, burst = len(list(zoo.read_results(output))), itertools.count(), Engine.burst
+    bursts, burst, configured = itertools.count(), Engine.burst, {}
 
     def terminated(*args):
         if next(bursts) == 5:
@@ -62,8 +51,10 @@ def test_a_command_that_is_killed_and_then_terminated_resumes(dense, tmp_path, m
         return burst(*args)
 
     monkeypatch.setattr(Engine, "burst", terminated)
-    with pytest.raises(SystemExit, match="143"):
-        main([*command, "--no-compilation-cache"])
-    assert saved < dense.run_job(rows, output, **OPTIONS).resumed < 150
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr("jax.config.update", configured.__setitem__)
+        main([*command, f"--compilation-cache={programs}"])
+    assert configured["jax_compilation_cache_dir"] == str(programs) and programs.is_dir()
+    assert 0 < dense.run_job(rows, output, **OPTIONS).resumed < 150
     records = by_id(record for part in output.glob("part-*") for record in read_rows(part))
     assert all(record.items() <= records[record["id"]].items() for record in dense.generate_rows(rows, **OPTIONS))

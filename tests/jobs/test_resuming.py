@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import zoo
-from tests.support.jobs import OPTIONS, by_id, questions, read_rows
+from tests.support.jobs import OPTIONS, by_id, folder_of, questions, read_rows
 from zoo.generation.engine import Engine
 from zoo.jobs import manifest
 
@@ -131,6 +131,11 @@ def test_a_device_and_the_host_agree_on_the_weights(monkeypatch):
     on_host = manifest.weights_digest(params)
     monkeypatch.setattr(manifest, "on_cpu", lambda: False)
     assert manifest.weights_digest(params) == on_host
+
+
+def test_offloading_experts_does_not_make_another_model(hybrid):
+    offloaded = zoo.load(folder_of(hybrid), dtype="float32", disk_experts=True)
+    assert manifest.weights_digest(offloaded.params) == manifest.weights_digest(hybrid.params)
 
 
 def test_two_jobs_cannot_write_one_file(dense, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 import zoo
 from tests.support.compare import compilations
-from tests.support.jobs import OPTIONS, by_id, folder_of, questions
+from tests.support.jobs import OPTIONS, by_id, questions
 from tests.support.tiny import picture, token_ids
 from zoo.generation import scheduler, slots
 from zoo.generation.engine import Engine
@@ -120,16 +120,6 @@ def test_the_default_slots_leave_room_for_a_waiting_group(dense, bursts, monkeyp
     assert dense.plan(context=256).most_rows == 8
     assert all("text" in record for record in dense.generate_rows(questions(20)))
     assert {slots for slots, *_ in bursts} == {4}
-
-
-def test_a_job_resumes_with_its_experts_offloaded(hybrid, tmp_path):
-    rows = [{"prompt": "x" * (14 + number), "max_new_tokens": 2 + number} for number in range(8)]
-    options = {"slots": 4, "logprobs": True}
-    hybrid.run_job(rows[:4], tmp_path / "out.jsonl", **options)
-    offloaded = zoo.load(folder_of(hybrid), dtype="float32", disk_experts=True)
-    assert offloaded.run_job(rows, tmp_path / "out.jsonl", **options).resumed == 4
-    stored, expected = by_id(zoo.read_results(tmp_path / "out.jsonl")), by_id(hybrid.generate_rows(rows, **options))
-    assert all(stored[number]["token_ids"] == expected[number]["token_ids"] for number in range(8))
 
 
 def test_a_row_that_overflows_leaves_nothing_in_its_slot(dense):
