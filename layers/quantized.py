@@ -11,8 +11,11 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from zoo.configs.quantization import Format
+from zoo.layers.kernels.dispatch import on_cpu
 
 _STORAGE = {"int8": (jnp.int8, jnp.float32), "int4": (jnp.uint8, jnp.bfloat16), "fp8": (jnp.float8_e4m3fn, jnp.float32)}
+# In columns and in groups: the fastest of those tried on an H200. int8 experts were fastest unfolded.
+_INT8_RUN, _INT4_RUN = 1024, 32
 
 
 @jax.tree_util.register_dataclass
@@ -103,15 +106,16 @@ def row_products(matrix: Matrix, x: jax.Array) -> jax.Array:
         return jnp.sum(matrix.astype(jnp.float32) * x, axis=-1)
     scales = matrix.scales.astype(jnp.float32)
     if matrix.format.group is None:
-        return jnp.sum(matrix.values.astype(jnp.float32) * x, axis=-1) * scales[..., 0]
+        run = _INT8_RUN if len(matrix.shape) == 2 else matrix.columns
+        return jnp.sum(_folded(matrix.values.astype(jnp.float32) * x, run, -1), axis=-1) * scales[..., 0]
     x = _in_groups(x, matrix.format.group)
-    if matrix.format.kind == "int4":
-        # Summed byte by byte, so that each is read once.
-        (low, high), (first, second) = _halves(matrix), jnp.split(x, 2, axis=-1)
-        products = low * first + high * second
-    else:
+    if matrix.format.kind == "fp8":
         products = _in_groups(matrix.values.astype(jnp.float32), matrix.format.group) * x
-    return jnp.sum(products * scales[..., None], axis=(-2, -1))
+        return jnp.sum(products * scales[..., None], axis=(-2, -1))
+    # Summed byte by byte, so that each is read once.
+    packed, (first, second) = matrix.values.reshape(*scales.shape, -1), jnp.split(x, 2, axis=-1)
+    products = (_int4_level(packed & 15) * first + _int4_level(packed >> 4) * second) * scales[..., None]
+    return jnp.sum(_folded(products, _INT4_RUN, -2), axis=(-2, -1))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -146,10 +150,17 @@ def _in_groups(x: jax.Array, size: int) -> jax.Array:
     return padded.reshape(*x.shape[:-1], -1, size)
 
 
-def _halves(matrix: Quantized) -> tuple[jax.Array, jax.Array]:
-    """The first and the second half of each int4 group, as float32 [..., groups, group / 2]."""
-    packed = matrix.values.reshape(*matrix.scales.shape, -1)
-    return (packed & 15).astype(jnp.float32) - 8, (packed >> 4).astype(jnp.float32) - 8
+def _folded(terms: jax.Array, run: int, axis: int) -> jax.Array:
+    """The sum of the axis's runs of this length. XLA gives a GPU thread 16 terms, which is too few narrow ones."""
+    if on_cpu() or terms.shape[axis] % run:
+        return terms
+    first, *rest = jnp.split(terms, terms.shape[axis] // run, axis=axis)
+    return sum(rest, first)
+
+
+def _int4_level(half: jax.Array) -> jax.Array:
+    """`half - 8` in float32, by writing it into the mantissa of 2**23, since a GPU converts integers slowly."""
+    return lax.bitcast_convert_type(half.astype(jnp.uint32) | jnp.uint32(0x4B000000), jnp.float32) - (2.0**23 + 8)
 
 
 def _levels(matrix: Quantized) -> jax.Array:

@@ -49,6 +49,13 @@ def test_rounding(format, levels):
     assert_close(jax.jit(row_products)(found[2], normal(75)), rounded[2] @ normal(75))
 
 
+@pytest.mark.parametrize("format", [INT8, INT4])
+def test_the_folded_sums_of_an_accelerator(format, monkeypatch):
+    monkeypatch.setattr("zoo.layers.quantized.on_cpu", lambda: False)
+    matrix, x = quantize(normal(3, 3072), format, jnp.float32), normal(3072, seed=1)
+    assert_close(jax.jit(lambda: row_products(matrix, x))(), jax.jit(dense)(matrix) @ x)
+
+
 @pytest.mark.parametrize("format", [INT8, INT4, Format("fp8", 16)])
 def test_both_ways_of_applying_quantised_experts(format):
     def bank(*shape):

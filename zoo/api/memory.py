@@ -18,6 +18,7 @@ from zoo.layers.mesh import AnyMesh, mesh_of
 from zoo.layers.quantized import formats_in
 from zoo.layers.weights import Path
 from zoo.models import footprint
+from zoo.models.cache import copied_by_loop
 from zoo.offload.options import Offload
 
 _DEFAULT_CONTEXT, _DEFAULT_PIXELS, _MOST_ROWS = 2048, 1024**2, 1024
@@ -112,7 +113,12 @@ class MemoryPlan:
         if "decoder" in holding.parts:
             chunk = min(default_chunk(batch), length_bucket(self.workload.context))
             config = holding.config.decoder
-            largest = footprint.decoder_work(config, batch, chunk, capacity, holding.dtype, holding.quantized)
+            copied = copied_by_loop(footprint.cache_layout(config, batch, capacity, holding.dtype, holding.mesh))
+            prefill, step = (
+                footprint.decoder_work(config, batch, length, capacity, holding.dtype, holding.quantized)
+                for length in (chunk, 1)
+            )
+            largest = max(prefill, step + footprint.device_bytes(copied))
         if "tower" in holding.parts and (tower := holding.config.vision):
             patches = patch_bucket(self.workload.pixels // tower.patch_size**2, tower.patches_per_token)
             largest = max(largest, footprint.tower_work(tower, patches))

@@ -1,7 +1,9 @@
 """The language model that users hold."""
 
 import dataclasses
+import functools
 import math
+import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -182,7 +184,13 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs):
         if self.config.vision is not None and len(self.params) < 2:
             raise InputError("only a part of this model was loaded, and saving it would lose the rest")
         origin = self.origin or published_origin(self.config, self.dtype)
-        write_checkpoint(folder, origin, self._savable_params(), overwrite=overwrite, progress=progress)
+        params, mesh = self._savable_params(), self.mesh
+        if mesh is not None and mesh.is_multi_process and jax.process_index():
+            # The first process writes. The others must still take part in gathering each weight.
+            for path in origin.table.entries:
+                functools.reduce(operator.getitem, path, params).fetch()
+        else:
+            write_checkpoint(folder, origin, params, overwrite=overwrite, progress=progress)
 
     def __repr__(self) -> str:
         weights = list(self._layouts().values())

@@ -9,6 +9,7 @@ from zoo.configs.decoder import DecoderConfig
 from zoo.generation.steps import default_chunk
 from zoo.inputs.batch import is_traced
 from zoo.inputs.buckets import length_bucket
+from zoo.layers.mesh import laid_out, mesh_of
 from zoo.layers.rounding import bfloat16_rounding
 from zoo.layers.weights import Params
 from zoo.models import decoder
@@ -66,7 +67,8 @@ def _step(
     config: DecoderConfig, params: Params, embeddings: jax.Array, valid: jax.Array, cache: Cache, **options: Any
 ) -> tuple[jax.Array, Cache | None]:
     positions = _positions(valid, cache.next_positions)
-    return decoder.forward(config, params, embeddings, positions, valid, cache, **options)[:2]
+    hidden, cache, _ = decoder.forward(config, params, embeddings, positions, valid, cache, **options)  # type: ignore[assignment]
+    return laid_out(hidden, mesh_of(params)), cache
 
 
 def _positions(valid: jax.Array, first: jax.Array | None) -> jax.Array:
@@ -87,4 +89,4 @@ def _split(
 
 
 def _join(length: int, pieces: list[jax.Array]) -> jax.Array:
-    return jnp.concatenate(pieces, axis=1)[:, :length]
+    return laid_out(jnp.concatenate(pieces, axis=1)[:, :length], mesh_of(pieces))

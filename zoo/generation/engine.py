@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from zoo.configs.model import ModelConfig
@@ -38,6 +40,14 @@ class Engine:
     @property
     def mesh(self) -> Mesh | None:
         return mesh_of_params(self.params)
+
+    @property
+    def spans_processes(self) -> bool:
+        """Each process must then make the same calls, so no clock and no entropy of its own may steer it."""
+        return self.mesh is not None and self.mesh.is_multi_process
+
+    def shared_keys(self, keys: np.ndarray) -> np.ndarray:
+        return multihost_utils.broadcast_one_to_all(keys) if self.spans_processes else keys
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
         return empty_cache(self.config.decoder, batch, capacity, self.dtype, None, self.mesh)

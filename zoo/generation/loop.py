@@ -15,7 +15,7 @@ from zoo.generation.settings import History
 from zoo.generation.steps import decode_step
 from zoo.layers.mesh import laid_out, mesh_of
 from zoo.layers.weights import Params
-from zoo.models.cache import Cache
+from zoo.models.cache import Cache, kept_in_place, laid_out_cache
 
 LONGEST_BURST = 64
 
@@ -106,7 +106,7 @@ def first_tokens(variant: Variant, controls: Controls, history: History, logits:
     unseen = jnp.zeros((batch, vocab), bool)
     in_prompt = unseen.at[jnp.arange(batch)[:, None], prompt].set(True, mode="drop")
     rows, choice = _choose(variant, controls, Rows(history, in_prompt, unseen, controls.budgets > 0), logits)
-    return rows, jax.tree.map(lambda leaf: leaf[None], choice)
+    return laid_out((rows, jax.tree.map(lambda leaf: leaf[None], choice)), mesh_of(logits))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames=("cache", "rows"))
@@ -123,7 +123,8 @@ def burst(
     def advance(state: State) -> State:
         step, cache, rows, choices = state
         latest = rows.history.token_ids[jnp.arange(cache.batch), rows.history.lengths - 1]
-        logits, cache = decode_step(config, params, cache, latest, rows.active)
+        logits, cache = decode_step(config, params, kept_in_place(cache), latest, rows.active)
+        cache = kept_in_place(cache)
         rows, choice = _choose(variant, controls, rows, logits)
         return step + 1, cache, rows, jax.tree.map(lambda many, one: many.at[step].set(one), choices, choice)
 
@@ -131,8 +132,9 @@ def burst(
     _, one = jax.eval_shape(functools.partial(_choose, variant), controls, rows, logits)
     blank = jax.tree.map(lambda leaf: jnp.full((LONGEST_BURST, *leaf.shape), -1).astype(leaf.dtype), one)
     _, cache, rows, choices = lax.while_loop(unfinished, advance, (jnp.int32(0), cache, rows, blank))
+    mesh = mesh_of(params)
     # Whole on every device, because each process reads them.
-    return cache, *laid_out((rows, choices), mesh_of(params))
+    return laid_out_cache(config.decoder, cache, mesh), *laid_out((rows, choices), mesh)
 
 
 def burst_on_host(

@@ -52,7 +52,7 @@ class Run:
     ) -> None:
         self.cache, self._done = cache, done
         self._maker = RowMaker(engine, settings, streaming=streaming)
-        keys = row_keys(prompts, settings.seed) if keys is None else keys
+        keys = engine.shared_keys(row_keys(prompts, settings.seed) if keys is None else keys)
         self._rows = [self._maker(prompt, key) for prompt, key in zip(prompts, keys, strict=True)]
 
     def __iter__(self) -> Iterator[tuple[int, Piece]]:

@@ -11,16 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from zoo.configs.decoder import DecoderConfig
 from zoo.generation import loop
 from zoo.generation.grammar import permitted_tokens
 from zoo.generation.hook import trace_hook
 from zoo.generation.row import Row, RowMaker
 from zoo.generation.settings import History
 from zoo.generation.transcript import Piece
-from zoo.models.cache import Cache
+from zoo.layers.mesh import laid_out, mesh_of
+from zoo.models.cache import Cache, laid_out_cache
+from zoo.models.placing import replicated
 
 # How long the device runs before the host looks: briefly while someone reads along, and else until Ctrl-C should act.
 _WATCHED_SECONDS, _UNWATCHED_SECONDS = 0.05, 1.0
+_LOCKSTEP_BURST = 16
 
 
 class Slots:
@@ -56,6 +60,7 @@ class Slots:
             self.grow(2 * longest)
         patience = _WATCHED_SECONDS if briefly or self._maker.watched else _UNWATCHED_SECONDS
         steps = 4 if self._step_seconds is None else int(np.clip(patience / self._step_seconds, 1, loop.LONGEST_BURST))
+        steps = _LOCKSTEP_BURST if self._engine.spans_processes else steps
         steps = min(steps, self.cache.capacity - longest, *(row.guide.free_steps for row in rows if row.guide))
         controls = self._controls(quorum=max(len(rows) - (until_ended or len(rows)), 0) + 1)
         assert self._state is not None
@@ -68,8 +73,11 @@ class Slots:
     def adopt(self, slot: int, source: "Slots", source_slot: int) -> None:
         """Move a started row here from slots of no greater capacity. Only that row's memory is written."""
         if self._state is None:
-            self._state = loop.no_rows(self.cache.batch, self.cache.capacity, self._engine.config.decoder.vocab_size)
-        self.cache, self._state = _move_row((self.cache, self._state), slot, (source.cache, source._state), source_slot)
+            empty = loop.no_rows(self.cache.batch, self.cache.capacity, self._engine.config.decoder.vocab_size)
+            self._state = replicated(empty, self._engine.mesh)
+        self.cache, self._state = _move_row(
+            self._engine.config.decoder, (self.cache, self._state), slot, (source.cache, source._state), source_slot
+        )
         self.rows[slot], source.rows[source_slot] = source.rows[source_slot], None
 
     def grow(self, capacity: int) -> None:
@@ -126,8 +134,8 @@ class Slots:
         return [(slot, piece) for slot, row in present for piece in row.take(choices, slot, step_seconds)]
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _move_row(target: Any, slot: int, source: Any, source_slot: int) -> Any:
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _move_row(config: DecoderConfig, target: Any, slot: int, source: Any, source_slot: int) -> Any:
     """Both have leaves [batch, ...]. The whole slot is overwritten: a NaN left in it would survive any mask."""
 
     def move(many: jax.Array, few: jax.Array) -> jax.Array:
@@ -136,4 +144,5 @@ def _move_row(target: Any, slot: int, source: Any, source_slot: int) -> Any:
         return lax.dynamic_update_index_in_dim(many, row, slot, 0)
 
     leaves, structure = jax.tree.flatten(target)
-    return jax.tree.unflatten(structure, map(move, leaves, jax.tree.leaves(source)))
+    cache, rows = jax.tree.unflatten(structure, map(move, leaves, jax.tree.leaves(source)))
+    return laid_out_cache(config, cache, mesh_of(target)), laid_out(rows, mesh_of(target))

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
@@ -16,7 +17,11 @@ from zoo.configs.decoder import AttentionConfig, DecoderConfig, LatentAttentionC
 from zoo.errors import CapacityError, InputError
 from zoo.layers.block import MIXERS, LayerState
 from zoo.layers.delta_net import RecurrentState
+from zoo.layers.kernels.dispatch import cuda_generation
 from zoo.layers.mesh import AnyMesh, laid_out, mixer_split
+from zoo.layers.quantized import bytes_of
+
+_LARGEST_COPIED_STATES = 2**30
 
 
 @jax.tree_util.register_dataclass
@@ -86,6 +91,31 @@ class Cache:
         return f"Cache(lengths={self.lengths.tolist()}, capacity={self.capacity}, {megabytes:.1f} MB)"
 
 
+def kept_in_place(cache: Cache) -> Cache:
+    """For a loop's carry. On a GPU, XLA loops over a transposed copy of the cache, and needs the memory for it.
+
+    That saves attention a transpose in every step, but does nothing for recurrent states, which are large in a batch.
+    """
+    if not cuda_generation() or not _has_large_states(cache):
+        return cache
+
+    def pinned(state: RecurrentState) -> RecurrentState:
+        return state._replace(memory=with_layout_constraint(state.memory, Layout((0, 1, 2, 3))))
+
+    layers = (pinned(layer) if isinstance(layer, RecurrentState) else layer for layer in cache.layers)
+    return dataclasses.replace(cache, layers=tuple(layers))
+
+
+def copied_by_loop(cache: Cache) -> list[LayerState]:
+    """The layers that `kept_in_place` leaves free to be copied."""
+    kept = RecurrentState if _has_large_states(cache) else ()
+    return [layer for layer in cache.layers if cuda_generation() and not isinstance(layer, kept)]
+
+
+def _has_large_states(cache: Cache) -> bool:
+    return bytes_of([layer for layer in cache.layers if isinstance(layer, RecurrentState)]) > _LARGEST_COPIED_STATES
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _extend(layer: LayerState, capacity: int) -> LayerState:
     def pad(leaf: jax.Array) -> jax.Array:
@@ -108,6 +138,14 @@ def laid_out_state(mixer: MixerConfig, state: Any, mesh: AnyMesh | None) -> Any:
     return jax.lax.with_sharding_constraint(state, state_layout(mixer, state, mesh))
 
 
+def laid_out_cache(config: DecoderConfig, cache: Cache, mesh: AnyMesh | None) -> Cache:
+    """Under a trace. The counts are whole on every device, because each process checks them."""
+    layers = (
+        laid_out_state(block.mixer, state, mesh) for block, state in zip(config.blocks, cache.layers, strict=True)
+    )
+    return dataclasses.replace(laid_out(dataclasses.replace(cache, layers=()), mesh), layers=tuple(layers))
+
+
 @functools.partial(jax.jit, static_argnums=range(6))
 def empty_cache(
     config: DecoderConfig,
@@ -121,9 +159,8 @@ def empty_cache(
 
     def empty_state(mixer: MixerConfig) -> LayerState:
         overridden = key_value_dtype is not None and isinstance(mixer, AttentionConfig | LatentAttentionConfig)
-        state = MIXERS[type(mixer)].empty_state(mixer, batch, capacity, key_value_dtype if overridden else dtype)
-        return laid_out_state(mixer, state, mesh)
+        return MIXERS[type(mixer)].empty_state(mixer, batch, capacity, key_value_dtype if overridden else dtype)
 
     layers = tuple(empty_state(block.mixer) for block in config.blocks)
-    counts = laid_out([jnp.zeros(batch, kind) for kind in (jnp.int32, jnp.int32, bool)], mesh)
-    return Cache(layers, counts[0], counts[1], counts[2], capacity)
+    cache = Cache(layers, jnp.zeros(batch, jnp.int32), jnp.zeros(batch, jnp.int32), jnp.zeros(batch, bool), capacity)
+    return laid_out_cache(config, cache, mesh)

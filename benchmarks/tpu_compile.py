@@ -1,0 +1,160 @@
+"""Compiles for TPUs that are not there, and prints each program's memory on one chip. Nothing runs.
+
+It needs `jax[tpu]`, best in an environment of its own, and an empty network namespace, because libtpu would
+otherwise ask a cloud metadata server where it is:
+
+unshare --net --map-root-user python -m benchmarks.tpu_compile
+"""
+
+import argparse
+import functools
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from benchmarks import harness
+
+# Topology, chips, and bytes of memory on each.
+SLICES = {"v5e-8": ("v5e:2x4", 8, 15.75 * 2**30), "v6e-4": ("v6e:2x2", 4, 31.25 * 2**30)}
+BATCH, LENGTH = 8, 4096
+# Tunnel stubs that Linux can put in every new namespace.
+_ALWAYS_THERE = "sit", "tunl", "gre", "erspan", "ip6", "ip_vti"
+Program = tuple[str, Callable[..., Any], tuple[Any, ...], tuple[int, ...]]
+
+
+def described_params(module: Any, mesh: Any) -> Any:
+    import jax.numpy as jnp
+
+    from zoo.layers.quantized import layout
+    from zoo.layers.weights import dtype_of, nest, shape_of, weights_of
+    from zoo.models.placing import on_mesh, split_axis
+
+    return nest(
+        {
+            path: on_mesh(
+                mesh, split_axis(path, weight), layout(shape_of(weight), None, dtype_of(weight, jnp.bfloat16))
+            )
+            for path, weight in weights_of(module).items()
+        }
+    )
+
+
+def whole(mesh: Any, tree: Any) -> Any:
+    """Descriptions of these arrays, on every chip."""
+    import jax
+
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree)
+
+
+def decoder_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
+    """What `generate` runs for 8 prompts of 4,096 tokens, but with a whole prefill chunk as one program."""
+    import jax.numpy as jnp
+    import numpy as np
+
+    from zoo.generation import loop, steps
+    from zoo.inputs.batch import Inputs
+    from zoo.models.footprint import cache_layout
+    from zoo.models.weights import ModelWeights
+
+    config = harness.preset("qwen3.5-35b-a3b", layers)
+    params, vocab = described_params(ModelWeights(config), mesh), config.decoder.vocab_size
+    cache = cache_layout(config.decoder, BATCH, 2 * LENGTH, jnp.dtype("bfloat16"), mesh)
+
+    def prefill(params: Any, cache: Any, token_ids: Any) -> Any:
+        return steps.prefill(config, params, cache, Inputs.from_token_ids(token_ids))
+
+    chunk = whole(mesh, np.zeros((BATCH, steps.default_chunk(BATCH)), np.int32))
+    yield f"prefill, {BATCH} x {chunk.shape[1]} at a time", prefill, (params, cache, chunk), (1,)
+
+    whole_number, real = np.int32(0), np.float32(0)
+    rows = np.zeros((BATCH, 2), np.uint32), np.zeros(BATCH, np.int32)
+    controls = loop.Controls(*rows, None, whole_number, np.zeros(vocab, bool), real, whole_number, *[real] * 4, [])
+    controls, state, count = whole(mesh, (controls, loop.no_rows.eval_shape(BATCH, 2 * LENGTH, vocab), whole_number))
+    burst = functools.partial(loop.burst, config, loop.Variant(None, None))
+    yield f"decode loop, {BATCH} rows", burst, (params, controls, cache, state, count), (2, 3)
+
+
+def picture_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
+    import dataclasses
+
+    import jax.numpy as jnp
+    import numpy as np
+
+    from zoo.api.vae import Vae
+    from zoo.configs.vae import VAE_PRESETS
+    from zoo.families.registry import default_sight
+    from zoo.inputs.messages import MediaPart
+    from zoo.inputs.processor import Processor, PromptOptions
+    from zoo.models import tower
+    from zoo.models.vae import Autoencoder
+
+    for name, side in (("qwen3.5-35b-a3b", 1024), ("qwen2.5-vl-7b", 1008)):
+        config = harness.preset(name, 0)
+        processor, image = Processor(config, sight=default_sight(config)), np.zeros((side, side, 3), np.uint8)
+        patches = processor.cut(processor.load_clip(MediaPart("image", image, {}), PromptOptions()))[0][0]
+        vision = config.vision
+        if layers is not None:
+            vision = dataclasses.replace(vision, depth=2, full_attention_blocks=(1,) if vision.window else ())
+        operands = described_params(tower.Tower(vision), mesh), whole(mesh, patches)
+        yield f"{name}'s tower, {side} px", functools.partial(tower.encode, vision), operands, ()
+
+    config, side = VAE_PRESETS["sdxl-vae"], 1024 if layers is None else 128
+    params = described_params(Autoencoder(config), mesh)
+    vae = Vae(config, params, jnp.dtype("bfloat16"), None)  # type: ignore[arg-type]
+    latents, pixels = np.zeros((1, side // 8, side // 8, 4), np.float32), np.zeros((1, side, side, 3), np.float32)
+    yield f"VAE decode, {side} px", vae.decode_fn, (params, whole(mesh, latents)), ()
+    if layers is None:
+        yield f"VAE encode, {side} px", vae.encode_fn, (params, whole(mesh, pixels)), ()
+
+
+def fits(name: str, program: Program) -> bool:
+    import jax
+
+    label, function, operands, donated = program
+    compiled = jax.jit(function, donate_argnums=donated, keep_unused=True).lower(*operands).compile()
+    memory, limit = compiled.memory_analysis(), SLICES[name][2]
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    total, kernels = held + memory.temp_size_in_bytes, compiled.as_text().count('"tpu_custom_call"')
+    print(
+        f"{name}  {label:<42}{total / 1e9:6.2f} of {limit / 1e9:.1f} GB "
+        f"({memory.temp_size_in_bytes / 1e9:.2f} temporary), {kernels} kernels",
+        flush=True,
+    )
+    return total <= limit
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--slices", nargs="+", choices=SLICES, default=list(SLICES))
+    parser.add_argument("--parts", nargs="+", choices=("decoder", "pictures"), default=["decoder", "pictures"])
+    parser.add_argument("--layers", type=int, help="a cut-down check: this many layers, and small towers and pictures")
+    args = parser.parse_args()
+    if any(name != "lo" and not name.startswith(_ALWAYS_THERE) for _, name in socket.if_nameindex()):
+        sys.exit("this needs an empty network namespace; see --help")
+    os.environ.update(
+        JAX_PLATFORMS="cpu",
+        TPU_SKIP_MDS_QUERY="1",
+        TPU_ACCELERATOR_TYPE="v5litepod-8",
+        TPU_WORKER_HOSTNAMES="localhost",
+    )
+    import jax
+    from jax.experimental import topologies
+
+    from zoo.layers.kernels.dispatch import tracing_for
+
+    results = []
+    for name in args.slices:
+        devices = topologies.get_topology_desc(SLICES[name][0], "tpu").devices
+        parts = {"decoder": (decoder_programs, devices), "pictures": (picture_programs, devices[:1])}
+        for programs, chips in map(parts.__getitem__, args.parts):
+            mesh = jax.sharding.Mesh(chips, ("expert",), axis_types=(jax.sharding.AxisType.Auto,))
+            with tracing_for(devices[0]):
+                results += [fits(name, program) for program in programs(mesh, args.layers)]
+    sys.exit(0 if all(results) else "a program does not fit")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,7 @@
+from pathlib import Path
+
+from tests.support.devices import run_pytest
+
+
+def test_on_eight_devices():
+    run_pytest(Path(__file__).with_name("eight_devices.py"), 8)
