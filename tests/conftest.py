@@ -1,8 +1,29 @@
 import functools
+import importlib.metadata
+import os
 
 import pytest
 
 import zoo
+
+# Nearly all the time goes to compiling tiny programs that run once, and these settings cut it to a third.
+# They are in the environment so that subprocesses get them too. ZOO_TEST_OPTIMIZED=1 compiles as users do.
+QUICK = os.environ.get("ZOO_TEST_OPTIMIZED") != "1"
+if QUICK:
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    # An XLA that does not know a flag aborts.
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
+        flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}".strip()
+
+
+@pytest.fixture(autouse=True)
+def optimized_where_it_matters(request):
+    """Trained weights and GPUs get the compiler's optimisations."""
+    import jax
+
+    real = any(request.node.get_closest_marker(name) for name in ("hub", "gpu"))
+    jax.config.update("jax_disable_most_optimizations", QUICK and not real)
 
 
 @pytest.fixture(scope="session")

@@ -54,7 +54,10 @@ def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.
         *qkv, mask = row
         # A query that sees no key is padding, but must stay finite.
         mask = mask.at[:, 0].set(mask[:, 0] | ~mask.any(axis=-1))
-        return make(mask[None])(*(part.swapaxes(0, 1) for part in qkv)).swapaxes(0, 1)
+        kernel = make(mask[None])
+        # JAX makes an array of this flag and then branches on it, which fails under a trace.
+        kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
+        return kernel(*(part.swapaxes(0, 1) for part in qkv)).swapaxes(0, 1)
 
     scaled = (queries.astype(jnp.float32) * scale).astype(queries.dtype)
     return jax.lax.map(attend_row, (scaled, keys, values, visible))

@@ -32,15 +32,6 @@ TEXT = ling.TEXT | ling.PUBLISHED_TEXT
 GREEDY = {"max_new_tokens": 8, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_compiling():
-    """Nearly all the time here goes to compiling tiny programs that run once."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @pytest.fixture(scope="module")
 def text_only(tmp_path_factory):
     @functools.cache
