@@ -59,16 +59,27 @@ def test_logits_and_tokens_equal_one_device(on, mesh):
     assert not compiled
 
 
-@pytest.mark.parametrize("mesh", MESHES[:2])
-def test_gradients_equal_one_device(on, mesh):
+def test_a_job_equals_one_device_and_compiles_one_loop(on):
+    def answers(model):
+        rows = [{"prompt": prompt.tolist(), "max_new_tokens": 3 + len(prompt) % 4} for prompt in PROMPTS * 2]
+        return {record["id"]: record["text"] for record in model.generate_rows(rows, slots=4, temperature=0.8)}
+
+    with compilations() as compiled:
+        found = answers(on(MESHES[0]))
+    assert compiled.count("jit(burst)") <= 1
+    assert found == answers(on("single")) and len(found) == 8
+
+
+def test_gradients_equal_one_device(on):
     def gradients(model):
         loss = jax.grad(lambda params: jnp.sum(jnp.sin(model.logits_fn(params, IDS))))
         return dict(leaves_of(jax.device_get(jax.jit(loss)({"decoder": model.params["decoder"]}))))
 
-    found = gradients(on(mesh))
-    for path, expected in gradients(on("single")).items():
-        assert_close(found[path][: len(expected)], expected)
-        assert not found[path][len(expected) :].any()
+    on_one = gradients(on("single"))
+    for found in (gradients(on(mesh)) for mesh in MESHES[:2]):
+        for path, expected in on_one.items():
+            assert_close(found[path][: len(expected)], expected)
+            assert not found[path][len(expected) :].any()
 
 
 @pytest.mark.parametrize("mesh", MESHES)

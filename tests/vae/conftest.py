@@ -1,21 +1,11 @@
 """One tiny VAE and its reference, for all the files here."""
 
 import diffusers
-import jax
 import pytest
 
 import zoo
 import zoo.cli
 from tests.vae.support import VARIANTS, build_reference
-
-
-@pytest.fixture
-def quick_compiles():
-    """Optimising a large program for one tiny input takes far longer than running it."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(scope="session")

@@ -14,8 +14,6 @@ from tests.support.compare import relative_error as error
 from tests.vae.support import LATENTS, PHOTO, PIXELS, SMALL, from_torch, to_torch, with_one
 from zoo.inputs.latent_files import read_record
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def run_decode(folder, source, target, *options):
     return zoo.cli.main(["vae", "decode", str(folder), str(source), str(target), "--dtype", "float32", *options])

@@ -40,7 +40,7 @@ np.savez(file, pixels=pixels, tiled=tiled, latents=explicit.encode(given["pixels
 def test_a_mesh_changes_no_result(tmp_path, folder, vae, reference):
     latents, file = np.concatenate([LATENTS * scale for scale in (1, -1, 2, 0.5)]), tmp_path / "arrays.npz"
     np.savez(file, latents=latents, pixels=PIXELS)
-    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     subprocess.run([sys.executable, "-c", SCRIPT, folder, file], env=os.environ | devices, check=True, timeout=600)
     found = np.load(file)
     for name, given in (("pixels", latents), ("tiled", latents[:1, :2])):

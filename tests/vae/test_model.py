@@ -59,7 +59,6 @@ def test_raw_latents_are_those_of_the_bare_model(vae, reference):
     assert error(vae.decode(LATENTS, raw=True), from_torch(reference.decode(to_torch(LATENTS)).sample)) < 1e-4
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_flux2_latents_are_packed_and_whitened_as_its_pipeline_does(flux2, tmp_path):
     reference, folder = flux2
     vae = zoo.load(folder, dtype="float32")
@@ -87,7 +86,6 @@ def test_a_key_samples_the_posterior(vae, reference):
     assert error(vae.encode(PIXELS, key=key), expected * 0.18215) < 1e-4
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_gradients_through_both_halves_equal_torch(vae, reference):
     pixels = PIXELS[:1, :10, :14]
 
@@ -103,7 +101,6 @@ def test_gradients_through_both_halves_equal_torch(vae, reference):
     assert all(np.isfinite(leaf).all() and np.any(leaf) for leaf in jax.tree.leaves(by_params))
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_decoding_works_inside_a_scan(vae):
     def step(params, latents):
         return params, dataclasses.replace(vae, params=params).decode(latents, tile=3)
@@ -211,7 +208,6 @@ def test_diffusers_opens_a_saved_vae(tmp_path, vae, reference):
     assert zoo.load(tmp_path).config == vae.config
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_diffusers_opens_a_random_vae(tmp_path):
     vae = zoo.random(VaeConfig(widths=(6,), blocks_per_level=1, latent_channels=5, norm_groups=3), dtype="float32")
     vae.save(tmp_path)

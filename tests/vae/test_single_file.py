@@ -19,8 +19,6 @@ from zoo.configs.vae import VaeConfig
 from zoo.errors import CheckpointError, ConfigError
 from zoo.families import vae_file
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 GROUPS = {"norm_num_groups": 3}
 SCALED = GROUPS | {"scaling_factor": 0.18215}
 
