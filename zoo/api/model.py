@@ -1,9 +1,7 @@
 """The language model that users hold."""
 
 import dataclasses
-import functools
 import math
-import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -187,8 +185,9 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs):
         params, mesh = self._savable_params(), self.mesh
         if mesh is not None and mesh.is_multi_process and jax.process_index():
             # The first process writes. The others must still take part in gathering each weight.
+            deferred = dict(leaves_of(params))
             for path in origin.table.entries:
-                functools.reduce(operator.getitem, path, params).fetch()
+                deferred[path].fetch()
         else:
             write_checkpoint(folder, origin, params, overwrite=overwrite, progress=progress)
 
