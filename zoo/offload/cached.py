@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from zoo.configs.decoder import MoeConfig
 from zoo.layers.experts import NO_EXPERT, apply_experts
@@ -96,10 +95,9 @@ class CachedExperts(OffloadedExperts):
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _write(held: Params, slots: jax.Array, rows: list[jax.Array]) -> Params:
-    for slot, row in zip(slots, rows, strict=True):
-        put = functools.partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
-        held = jax.tree.map(put, held, unpack(row, held))
-    return held
+    """All rows at once: the host waits for each layer, so every kernel that it has to launch counts."""
+    fresh = jax.vmap(lambda row: unpack(row, held))(jnp.stack(rows))
+    return jax.tree.map(lambda part, new: part.at[slots].set(new, mode="promise_in_bounds"), held, fresh)
 
 
 @functools.partial(jax.jit, static_argnums=4)
