@@ -115,7 +115,7 @@ def test_no_token_is_dropped_when_one_device_gets_all(on):
     moe, rng = CONFIG.decoder.blocks[0].feed_forward, np.random.default_rng(0)
     x, weights = rng.normal(size=(2, 150, 48)).astype(np.float32), rng.random((2, 150, 3), np.float32)
     routing = Routing(np.broadcast_to(np.arange(4, 7, dtype=np.int32), weights.shape), weights)
-    apply = jax.jit(lambda params: bind(Experts, moe, 48, params=params)(x, routing))
+    apply = jax.jit(lambda params: bind(Experts, moe, 48, params=params)(jnp.asarray(x), routing))
     assert_close(*(apply(experts_of(on(mesh).params, 0)) for mesh in (MESHES[0], "single")))
 
 
