@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import pytest
 
 import zoo
-from tests.support.tiny import token_ids
 from zoo.api import memory
 from zoo.checkpoint.source import Source
 from zoo.cli import main
@@ -62,7 +61,6 @@ def test_weights_and_cache_are_exact(hybrid_folder, options):
 
 def test_the_expert_cache_counts_on_the_device(hybrid_folder):
     model = zoo.load(hybrid_folder, disk_experts=True, expert_cache_size=4)
-    model.logits(token_ids(1, 13))
     held = [experts._held for experts in offloaded_experts(model.params["decoder"]).values()]
     assert model.plan().weights == bytes_of((model.params, held))
 
@@ -104,6 +102,21 @@ def test_a_large_model_is_refused_before_any_weight_is_fetched(tmp_path, t4, mon
     assert {"disk_experts": True, "expert_cache_size": 16} in remedies and "cpu_expert_layers" in remedies[0]
     with pytest.raises(zoo.CheckpointError, match=r"absent\.safetensors"):
         zoo.load(folder, check_memory=False)
+
+
+def test_pinning_needs_room_for_the_allocators_reserve(tmp_path, t4, monkeypatch):
+    folder = write_index(tmp_path, "qwen3.5-35b-a3b")
+    for host, fits in ((29, False), (40, True)):
+        monkeypatch.setattr(memory, "free_host_bytes", lambda host=host: host * GB)
+        assert (
+            zoo.inspect(folder, dtype="float16", quantize="int4", disk_experts=True, pin_experts=True).plan.fits == fits
+        )
+
+
+def test_offload_is_offered_in_place_of_a_mesh(tmp_path, t4):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("expert",))
+    remedies = zoo.inspect(write_index(tmp_path, "qwen3.5-35b-a3b"), dtype="float16", mesh=mesh).remedies
+    assert 'mesh="single", disk_experts=True, expert_cache_size=16' in remedies
 
 
 def test_inspect_shows_the_plan_and_each_remedy_fits(tmp_path, t4, capsys):

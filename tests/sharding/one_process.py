@@ -6,6 +6,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 
 import zoo
 from tests.support.tiny import token_ids
@@ -38,4 +39,7 @@ if __name__ == "__main__":
     model = zoo.load(folder, mesh="expert=2,data=2")
     found = {"expert_bytes": sum(expert_bytes)} | results(model)
     model.save(pathlib.Path(out, "saved"))
+    assert pathlib.Path(out, "saved", "config.json").exists()
+    with pytest.raises(zoo.CheckpointError, match=r"not empty|could not save"):
+        model.save(pathlib.Path(out, "saved"))
     pathlib.Path(out, f"{index}.json").write_text(json.dumps(found))

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from zoo.api.memory import MemoryPlan
 from zoo.api.options import positive_integer, split_options
-from zoo.errors import InputError
+from zoo.errors import InputError, MemoryPlanError
 from zoo.generation.row import RowMaker
 from zoo.generation.scheduler import largest_group
 from zoo.jobs.answering import Answerer
@@ -102,7 +102,10 @@ def _answerer(
     maker = RowMaker(model._engine, dataclasses.replace(settings, seed=settings.seed or 0))
     processor = JobProcessor(**vars(model.processor), root=os.fspath(media_root), allow_urls=allow_urls)
     slots = None if slots is None else positive_integer("slots", slots)
-    return Answerer(maker, processor, rendering, system, _slot_planner(model.plan()), slots)
+    plan = model.plan(context=1, pixels=1)
+    if slots is None and not plan.fits:
+        raise MemoryPlanError(f"not even one short row fits: {plan}\nFree some memory, or set slots to try anyway.")
+    return Answerer(maker, processor, rendering, system, _slot_planner(plan), slots)
 
 
 def _slot_planner(before: MemoryPlan) -> Callable[[int, int], int]:

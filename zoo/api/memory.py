@@ -51,6 +51,7 @@ class Holding:
     dtype: jnp.dtype
     device: int
     host: int
+    pinned: int
     disk: int
     parts: frozenset[str | int]
     quantized: bool
@@ -58,7 +59,7 @@ class Holding:
 
     @classmethod
     def of(cls, config: ModelConfig, dtype: jnp.dtype, layouts: Mapping[Path, Any], offload: Offload) -> "Holding":
-        device = host = disk = 0
+        device = host = pinned = disk = 0
         for path, described in layouts.items():
             size, home = (
                 footprint.device_bytes(described),
@@ -69,9 +70,15 @@ class Holding:
                 device += size * offload.slots_for(moe) // moe.experts
             device += size * (home == "device")
             host += size * (home == "cpu" or (home == "cache" and offload.pin_experts))
+            pinned += size * (home == "cache" and offload.pin_experts)
             disk += size * (home == "cache" and not offload.pin_experts)
         parts, mesh = frozenset(path[0] for path in layouts), mesh_of(list(layouts.values()))
-        return cls(config, dtype, device, host, disk, parts, bool(formats_in(list(layouts.values()))), mesh)
+        return cls(config, dtype, device, host, pinned, disk, parts, bool(formats_in(list(layouts.values()))), mesh)
+
+    @property
+    def host_reserved(self) -> int:
+        """The allocator of pinned memory grows by doubling."""
+        return self.host + (0 if on_cpu() else self.pinned)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -88,7 +95,7 @@ class MemoryPlan:
 
     @classmethod
     def make(cls, holding: Holding, workload: Workload, *, loaded: bool = False) -> "MemoryPlan":
-        host = free_host_bytes() + loaded * (holding.host + on_cpu() * holding.device)
+        host = free_host_bytes() + loaded * (holding.host_reserved + on_cpu() * holding.device)
         free = free_device_bytes()
         return cls(holding, workload, host - holding.host if free is None else free + loaded * holding.device, host)
 
@@ -130,7 +137,7 @@ class MemoryPlan:
 
     @property
     def fits(self) -> bool:
-        return self.host_weights <= self.host_available and self.weights < self.available >= self.total
+        return self.holding.host_reserved <= self.host_available and self.total <= self.available
 
     @property
     def most_rows(self) -> int:
@@ -151,7 +158,8 @@ class MemoryPlan:
             f"weights {_size(self.weights)}, cache {_size(self.cache)}, work space about {_size(self.work)}",
         ]
         if self.host_weights:
-            lines.append(f"experts in host memory {_size(self.host_weights)} of {_size(self.host_available)}")
+            reserved = f" (up to {_size(self.holding.host_reserved)} when pinned)" if self.holding.pinned else ""
+            lines.append(f"experts in host memory {_size(self.host_weights)}{reserved} of {_size(self.host_available)}")
         if self.holding.disk:
             lines.append(f"experts left on disk {_size(self.holding.disk)}")
         return "\n".join(lines)
@@ -173,7 +181,9 @@ def free_host_bytes() -> int:
     for file in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             limit = int(pathlib.Path("/sys/fs/cgroup", file).read_text())
-            free = min(free, limit - psutil.Process().memory_info().rss)
+            # Mapped files count as resident, but give way.
+            own = psutil.Process().memory_info()
+            free = min(free, limit - own.rss + own.shared)
     return int(free)
 
 

@@ -19,6 +19,7 @@ from zoo.api.options import positive_integer, prompt_options, split_options
 from zoo.api.residence import KnowsItsMemory
 from zoo.api.sight import SeesMedia
 from zoo.checkpoint.origin import Origin, layouts
+from zoo.checkpoint.together import write_together
 from zoo.checkpoint.write import write_checkpoint
 from zoo.configs.model import ModelConfig
 from zoo.errors import InputError
@@ -182,14 +183,8 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs):
         if self.config.vision is not None and len(self.params) < 2:
             raise InputError("only a part of this model was loaded, and saving it would lose the rest")
         origin = self.origin or published_origin(self.config, self.dtype)
-        params, mesh = self._savable_params(), self.mesh
-        if mesh is not None and mesh.is_multi_process and jax.process_index():
-            # The first process writes. The others must still take part in gathering each weight.
-            deferred = dict(leaves_of(params))
-            for path in origin.table.entries:
-                deferred[path].fetch()
-        else:
-            write_checkpoint(folder, origin, params, overwrite=overwrite, progress=progress)
+        write = write_together if self.mesh is not None and self.mesh.is_multi_process else write_checkpoint
+        write(folder, origin, self._savable_params(), overwrite=overwrite, progress=progress)
 
     def __repr__(self) -> str:
         weights = list(self._layouts().values())

@@ -34,6 +34,9 @@ def remedies(placement: Placement, plan: MemoryPlan) -> list[str]:
             found.append(_spelled(changes))
         else:
             unfit.append((changes, other, layouts))
+    if placement.mesh is not None:
+        alone = ((changes, dataclasses.replace(other, mesh=None)) for changes, other, _ in unfit)
+        unfit = [({"mesh": "single"} | changes, other, other.layouts()) for changes, other in alone]
     for offloads in _offloads(placement):
         # Unchanged weights keep the results, and the smallest are the fastest to move.
         for changes, other, layouts in unfit[:1] + unfit[1:][-1:]:
@@ -70,7 +73,7 @@ def _encodings(placement: Placement) -> Iterator[tuple[dict[str, Any], Placement
 def _offloads(placement: Placement) -> Iterable[list[dict[str, Any]]]:
     """Each way to offload, from its lightest setting on."""
     routed = [block.feed_forward for block in placement.config.blocks if hasattr(block.feed_forward, "top_k")]
-    if not routed or placement.mesh is not None:
+    if not routed:
         return []
     least, most = (max(getattr(moe, name) for moe in routed) for name in ("top_k", "experts"))
     sizes = [*(most >> bits for bits in range(1, most.bit_length()) if most >> bits > least), least]

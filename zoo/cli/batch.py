@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from zoo.cli.options import add_generation_arguments, add_model_arguments, generation_options, load_language_model
-from zoo.errors import JobError
 
 SOME_ROWS_FAILED = 3
 
@@ -30,7 +29,6 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--slots", type=int, metavar="N", help="rows decoded at once; by default as many as fit")
     parser.add_argument("--host-index", type=int, metavar="I", help="this host's number; by default JAX's")
     parser.add_argument("--host-count", type=int, metavar="N", help="how many hosts share the rows; by default JAX's")
-    parser.add_argument("--distributed", action="store_true", help="find the other hosts through jax.distributed")
     parser.add_argument("--media-root", metavar="DIR", help="where relative paths start; by default IN's folder")
     parser.add_argument("--allow-urls", action="store_true", help="fetch the http(s) URLs that rows name")
     parser.add_argument("--retry-errors", action="store_true", help="try again the rows that have an error record")
@@ -52,28 +50,17 @@ def run(args: argparse.Namespace) -> int:
     store, path = file_system(args.input)
     with explained("read", args.input):
         store.info(path)  # Before the model, which may take minutes to load.
-    if args.distributed:
-        _join_hosts()
     if not args.no_compilation_cache:
         _keep_compiled_programs(args.compilation_cache)
     names = "slots host_index host_count media_root allow_urls retry_errors save_every raw progress system".split()  # noqa: SIM905
     options = {name: getattr(args, name) for name in names} | generation_options(args)
-    if args.mesh is None and jax.process_count() > 1:
+    if args.mesh is None and jax.process_count() > 1 and not (args.disk_experts or args.cpu_expert_layers):
         args.mesh = "local"
     model = load_language_model(args)
     with _saving_when_terminated():
         summary = model.run_job(args.input, args.output, **options)
     print(summary, file=sys.stderr)
     return SOME_ROWS_FAILED if summary.failed else 0
-
-
-def _join_hosts() -> None:
-    import jax
-
-    try:
-        jax.distributed.initialize()
-    except (ValueError, RuntimeError) as error:
-        raise JobError(f"JAX cannot find the other hosts ({error}); use --host-index and --host-count") from None
 
 
 def _keep_compiled_programs(folder: str | None) -> None:

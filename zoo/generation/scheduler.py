@@ -22,6 +22,7 @@ _LARGEST_GROUP = 16
 _SLOTS_PER_VACANCY = 64
 # The room that one long row needed is given up after this many shorter rows for each slot.
 _REMEMBERED_ROUNDS = 8
+TOO_LARGE = "do not fit the device's memory"
 
 
 class Need(NamedTuple):
@@ -75,7 +76,7 @@ class Scheduler(Generic[Task]):
         row = prepare(task)
         if not self._slot_count(_need(row)):
             raise CapacityError(
-                f"{len(row.prompt)} tokens and a reply of up to {row.budget} do not fit the device's memory; "
+                f"{len(row.prompt)} tokens and a reply of up to {row.budget} {TOO_LARGE}; "
                 "lower max_new_tokens or the pixel budgets, or set slots to overrule the memory plan"
             )
         return row

@@ -7,12 +7,13 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from zoo.errors import JobError
+from zoo.generation.scheduler import TOO_LARGE
 from zoo.jobs.answering import Answerer
 from zoo.jobs.jsonl import encode_line
 from zoo.jobs.ledger import Ledger
 from zoo.jobs.manifest import Manifest
 from zoo.jobs.outputs import Output
-from zoo.jobs.rows import Record, Task, key_of, read_tasks
+from zoo.jobs.rows import UNWRITABLE, Record, Task, key_of, read_tasks
 from zoo.jobs.summary import Summary
 
 
@@ -55,7 +56,9 @@ class Job:
             if task.host(self.host_count) == self.host_index:
                 known = ledger.result(task.id)
                 changed = known is not None and known.row_hash != task.row_hash
-                if known is None or (known.error is not None and (changed or self.retry_errors)):
+                # These errors can be cured without changing the request, and cost nothing to meet again.
+                curable = known is not None and any(cause in (known.error or "") for cause in (TOO_LARGE, UNWRITABLE))
+                if known is None or (known.error is not None and (changed or curable or self.retry_errors)):
                     yield task.storable()
                     continue
                 if changed:

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import datetime
 import gzip
 import io
 import json
@@ -46,7 +47,9 @@ def read_lines(location: str) -> Iterator[Line]:
 
 
 def encode_line(record: Mapping[str, Any]) -> bytes:
-    text = json.dumps(record, ensure_ascii=False, default=_plain).translate(_LINE_BREAKS)
+    """NaN and infinity, which JSON lacks, become null."""
+    finite = json.loads(json.dumps(record, default=_plain), parse_constant=lambda _: None)
+    text = json.dumps(finite, ensure_ascii=False).translate(_LINE_BREAKS)
     # Half of a surrogate pair has no UTF-8, and this writes JSON's own escape for it.
     return text.encode(errors="backslashreplace") + b"\n"
 
@@ -54,6 +57,8 @@ def encode_line(record: Mapping[str, Any]) -> bytes:
 def _plain(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     raise TypeError(f"a {type(value).__name__} cannot be written as JSON")

@@ -19,6 +19,7 @@ from zoo.jobs.jsonl import Line, encode_line
 
 Record = dict[str, Any]
 
+UNWRITABLE = "cannot be stored"
 _REQUEST_KEYS = ("prompt", "messages", "images", "videos", "max_new_tokens")
 _RESULT_KEYS = frozenset(
     {"text", "reasoning", "finish_reason", "prompt_tokens", "new_tokens", "token_ids", "logprobs", "top_logprobs"}
@@ -92,7 +93,7 @@ class Task:
                 encode_line({name: value})
             except (TypeError, ValueError, RecursionError) as error:
                 extras = {key: kept for key, kept in task.extras.items() if key != name}
-                task = dataclasses.replace(task, extras=extras, error=f"field {name!r} cannot be stored: {error}")
+                task = dataclasses.replace(task, extras=extras, error=f"field {name!r} {UNWRITABLE}: {error}")
         return task
 
     @property

@@ -36,7 +36,7 @@ class OffloadedExperts(abc.ABC):
         """The whole of `layout[name]`, outside the device."""
 
     def clear(self) -> None:  # noqa: B027
-        """Drop whatever is cached on the device."""
+        """Forget whatever is cached on the device."""
 
 
 def offloaded_experts(params: Params) -> dict[int, OffloadedExperts]:

@@ -37,13 +37,13 @@ class CachedExperts(OffloadedExperts):
 
     def __init__(self, config: MoeConfig, layout: Params, store: Store, slots: int) -> None:
         self.layout, self.slots = layout, slots
-        self._config, self._store, self._lock = config, store, threading.RLock()
+        self._config, self._store, self._lock = config, store, threading.Lock()
+        self._held: Params | None = self._blank_slots()
         self.clear()
 
     def clear(self) -> None:
         with self._lock:
             self.hits = self.misses = 0
-            self._held: Params | None = None
             self._owners, self._last_used = np.full(self.slots, _EMPTY), np.zeros(self.slots, np.int64)
 
     def apply(self, x: jax.Array, routing: Routing) -> jax.Array:
@@ -62,6 +62,9 @@ class CachedExperts(OffloadedExperts):
     def bank(self, name: str) -> Any:
         return self._store.bank(name)
 
+    def _blank_slots(self) -> Params:
+        return jax.tree.map(lambda part: jnp.zeros((self.slots, *part.shape[1:]), part.dtype), self.layout)
+
     def _slot_of(self) -> np.ndarray:
         """Each expert's slot, and one more entry for choices of no expert."""
         slot_of = np.full(self._config.experts + 1, NO_EXPERT, np.int32)
@@ -79,8 +82,7 @@ class CachedExperts(OffloadedExperts):
         rows = self._store.upload(experts[absent].tolist()) if absent.any() else []
         # Writing consumes the held arrays, so an interruption must leave an empty cache, not a broken one.
         held, owners, self._held, self._owners = self._held, self._owners, None, np.full(self.slots, _EMPTY)
-        if held is None:
-            held = jax.tree.map(lambda part: jnp.zeros((self.slots, *part.shape[1:]), part.dtype), self.layout)
+        held = held or self._blank_slots()
         for start in range(0, len(rows), size := self._config.top_k):
             # The last is repeated, so that one program serves any number.
             group = np.minimum(np.arange(start, start + size), len(rows) - 1)
