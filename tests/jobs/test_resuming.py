@@ -1,4 +1,5 @@
 import dataclasses
+import datetime
 import errno
 import json
 import random
@@ -185,3 +186,21 @@ def test_mended_rows_are_done_again_and_no_answer_is_dropped(dense, tmp_path, un
     summary = dense.run_job(ROWS[:6], path, **OPTIONS)
     assert (summary.answered, summary.resumed) == (6, 4)
     assert by_id(read_rows(path)) == by_id(read_rows(undisturbed)[:10])
+
+
+def test_errors_that_the_request_is_not_to_blame_for_are_retried(dense, tmp_path, monkeypatch):
+    def run(note):
+        rows = [{"prompt": "One", "note": note, "gap": float("nan")}, {"prompt": "Two " * 70}]
+        dense.run_job(rows, tmp_path / "out.jsonl", max_new_tokens=2)
+        return list(zoo.read_results(tmp_path / "out.jsonl"))
+
+    small = dense.plan(context=256, pixels=1)
+    with monkeypatch.context() as patch:
+        patch.setattr("zoo.api.memory.free_device_bytes", lambda: 0)
+        with pytest.raises(zoo.MemoryPlanError, match="not even one short row fits"):
+            run(object())
+        patch.setattr("zoo.api.memory.free_device_bytes", lambda: small.total - small.weights + 2 * small.cache)
+        unwritable, large = run(object())
+    assert "cannot be stored" in unwritable["error"] and "do not fit" in large["error"]
+    dated, answered = run(datetime.date(2001, 2, 3))
+    assert (dated["note"], dated["gap"]) == ("2001-02-03", None) and "text" in dated and "text" in answered

@@ -72,7 +72,9 @@ def _layer_work(
         mixing += 2 * capacity * mixer.heads * (mixer.key_dim + mixer.value_dim) * dtype.itemsize
     if isinstance(moe := block.feed_forward, MoeConfig):
         feeding = experts.work_bytes(moe, config.width, tokens, dtype)
-    # Only the kernels widen a whole bank of experts at once.
-    widest = max(math.prod(shape if mosaic.available(dtype) or tpu_kernels(dtype) else shape[-2:]) for shape in shapes)
+    # XLA may widen all of a layer's projections at once. Only the kernels widen a whole bank of experts.
+    widest = sum(math.prod(shape[-2:]) for shape in shapes)
+    if mosaic.available(dtype) or tpu_kernels(dtype):
+        widest = max(widest, *map(math.prod, shapes))
     # The mixer's work space is free again when the experts run.
     return results + max(mixing, feeding) + widens * widest * dtype.itemsize
