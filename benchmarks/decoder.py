@@ -26,7 +26,6 @@ def zoo_side(args: argparse.Namespace) -> Figures:
     from PIL import Image
 
     import zoo
-    from zoo.generation import steps
 
     began = time.perf_counter()
     model = zoo.random(harness.preset(args.preset, args.layers), dtype="bfloat16")
@@ -58,8 +57,10 @@ def zoo_side(args: argparse.Namespace) -> Figures:
         figures["peak memory beyond the weights, GB"] = (stats["peak_bytes_in_use"] - weights) / 1e9
 
     # Random routers could favour a few experts, which would flatter the figures above.
-    routes = steps.forward(model.config, model.params, zoo.Inputs.from_token_ids(long), ["routing"]).recorded["routing"]
-    if counts := [len(np.unique(routing.ids)) for routing in routes.values()]:
+    if "expert_load" in model.named_values:
+        counts = [
+            int(np.count_nonzero(load)) for load in model.expert_use([zoo.Inputs.from_token_ids(long)]).counts.values()
+        ]
         figures["distinct experts in a layer's prefill, mean"] = float(np.mean(counts))
         figures["distinct experts in a layer's prefill, least"] = min(counts)
     return figures

@@ -6,6 +6,9 @@ from zoo.configs.decoder import DecoderConfig
 from zoo.configs.vision import VisionConfig
 from zoo.errors import ConfigError
 
+# The family of new decoders, which belong to no published one.
+OWN_FAMILY = "zoo"
+
 
 @dataclass(frozen=True)
 class MediaTokens:

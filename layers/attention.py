@@ -13,6 +13,7 @@ from zoo.layers.linear import Linear
 from zoo.layers.norms import RmsNorm
 from zoo.layers.rounding import rounded
 from zoo.layers.span import Span
+from zoo.layers.taps import NO_TAP, Tap
 
 
 class KeyValues(NamedTuple):
@@ -37,7 +38,9 @@ class Attention(nnx.Module):
         shape = (batch, capacity, config.kv_heads, config.head_dim)
         return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
-    def __call__(self, x: jax.Array, span: Span, state: KeyValues | None) -> tuple[jax.Array, KeyValues | None]:
+    def __call__(
+        self, x: jax.Array, span: Span, state: KeyValues | None, tap: Tap = NO_TAP
+    ) -> tuple[jax.Array, KeyValues | None]:
         """[batch, length, width] -> the same, and the state with these tokens appended."""
         config = self.config
         batch, length, _ = x.shape
@@ -53,4 +56,4 @@ class Attention(nnx.Module):
         mixed = attend(queries, keys, values, span.starts + span.counts, span.starts, window=config.window)
         if config.gated:
             mixed = (rounded(mixed) * rounded(jax.nn.sigmoid(gates.astype(jnp.float32)))).astype(x.dtype)
-        return self.out(rounded(mixed).reshape(batch, length, -1)), state
+        return self.out(tap("head_outputs", rounded(mixed)).reshape(batch, length, -1)), state

@@ -25,6 +25,7 @@ from zoo.layers.norms import RmsNorm
 from zoo.layers.rounding import rounded
 from zoo.layers.router import Routing
 from zoo.layers.span import Span
+from zoo.layers.taps import NO_TAP, Tap
 
 LayerState = KeyValues | Latents | RecurrentState
 
@@ -45,26 +46,29 @@ class Block(nnx.Module):
         self.feed_forward = FEED_FORWARDS[type(config.feed_forward)](config.feed_forward, width)
 
     def __call__(
-        self, x: jax.Array, span: Span, state: LayerState | None
+        self, x: jax.Array, span: Span, state: LayerState | None, tap: Tap = NO_TAP
     ) -> tuple[jax.Array, LayerState | None, Routing | None]:
         """[batch, length, width] -> the same, the new state, and the routing if the layer has experts."""
-        x, state = self.mix(x, span, state)
-        routing = self.route(x)
-        return self.feed(x, routing), state, routing
+        x, state = self.mix(x, span, state, tap)
+        routing = self.route(x, tap)
+        return self.feed(x, routing, tap), state, routing
 
-    def mix(self, x: jax.Array, span: Span, state: LayerState | None) -> tuple[jax.Array, LayerState | None]:
-        mixed, new_state = self.mixer(self.mixer_norm(x), span, state)
-        return rounded(x + mixed), None if state is None else new_state
+    def mix(
+        self, x: jax.Array, span: Span, state: LayerState | None, tap: Tap = NO_TAP
+    ) -> tuple[jax.Array, LayerState | None]:
+        mixed, new_state = self.mixer(self.mixer_norm(x), span, state, tap)
+        return rounded(x + tap("mixer_output", mixed)), None if state is None else new_state
 
-    def route(self, x: jax.Array) -> Routing | None:
+    def route(self, x: jax.Array, tap: Tap = NO_TAP) -> Routing | None:
         if not isinstance(self.feed_forward, MixtureOfExperts):
             return None
-        return self.feed_forward.router(self.feed_forward_norm(x))
+        return self.feed_forward.router(self.feed_forward_norm(x), tap)
 
-    def feed(self, x: jax.Array, routing: Routing | None) -> jax.Array:
+    def feed(self, x: jax.Array, routing: Routing | None, tap: Tap = NO_TAP) -> jax.Array:
         normed = self.feed_forward_norm(x)
-        return rounded(x + (self.feed_forward(normed) if routing is None else self.feed_forward(normed, routing)))
+        fed = self.feed_forward(normed) if routing is None else self.feed_forward(normed, routing)
+        return rounded(x + tap("feed_forward_output", fed))
 
-    def complete(self, x: jax.Array, routed: jax.Array) -> jax.Array:
+    def complete(self, x: jax.Array, routed: jax.Array, tap: Tap = NO_TAP) -> jax.Array:
         """As `feed`, given the sum of routed experts that ran elsewhere."""
-        return rounded(x + self.feed_forward.complete(self.feed_forward_norm(x), routed))
+        return rounded(x + tap("feed_forward_output", self.feed_forward.complete(self.feed_forward_norm(x), routed)))

@@ -14,6 +14,7 @@ from zoo.layers.norms import RmsNorm, l2_normalize
 from zoo.layers.rounding import rounded
 from zoo.layers.short_conv import ShortConv
 from zoo.layers.span import Span
+from zoo.layers.taps import NO_TAP, Tap
 from zoo.layers.weights import weight
 
 
@@ -53,7 +54,9 @@ class GatedDeltaNet(nnx.Module):
             jnp.zeros((batch, config.value_heads, config.key_dim, config.value_dim), jnp.float32),
         )
 
-    def __call__(self, x: jax.Array, span: Span, state: RecurrentState | None) -> tuple[jax.Array, RecurrentState]:
+    def __call__(
+        self, x: jax.Array, span: Span, state: RecurrentState | None, tap: Tap = NO_TAP
+    ) -> tuple[jax.Array, RecurrentState]:
         """[batch, length, width] -> the same, and the state after the real tokens."""
         config = self.config
         batch, length, _ = x.shape
@@ -68,13 +71,14 @@ class GatedDeltaNet(nnx.Module):
 
         valid = span.valid(length)[..., None]
         log_decay = -jnp.exp(self.log_rate[...]) * jax.nn.softplus(step.astype(jnp.float32) + self.step_bias[...])
-        mixed, memory = delta_rule(
+        mixed, memory = tap.recurrence("state", delta_rule)(
             queries * config.key_dim**-0.5,
             keys,
             values,
-            jnp.where(valid, log_decay, 0),
-            jnp.where(valid, rounded(jax.nn.sigmoid(beta.astype(jnp.float32))), 0),
+            jnp.where(valid, tap("log_decay", log_decay), 0),
+            jnp.where(valid, tap("beta", rounded(jax.nn.sigmoid(beta.astype(jnp.float32)))), 0),
             state.memory,
         )
         gated = self.norm(mixed).reshape(batch, length, -1) * rounded(jax.nn.silu(gates.astype(jnp.float32)))
-        return self.out(rounded(gated.astype(x.dtype))), RecurrentState(conv_tail, rounded(memory))
+        heads = tap("head_outputs", rounded(gated.astype(x.dtype)).reshape(mixed.shape))
+        return self.out(heads.reshape(gated.shape)), RecurrentState(conv_tail, rounded(memory))

@@ -13,6 +13,7 @@ from zoo.layers.norms import RmsNorm, l2_normalize
 from zoo.layers.rounding import rounded
 from zoo.layers.short_conv import ShortConv
 from zoo.layers.span import Span
+from zoo.layers.taps import NO_TAP, Tap
 from zoo.layers.weights import weight, zeros
 
 
@@ -40,7 +41,9 @@ class Kda(nnx.Module):
             jnp.zeros((batch, config.heads, config.head_dim, config.head_dim), jnp.float32),
         )
 
-    def __call__(self, x: jax.Array, span: Span, state: RecurrentState | None) -> tuple[jax.Array, RecurrentState]:
+    def __call__(
+        self, x: jax.Array, span: Span, state: RecurrentState | None, tap: Tap = NO_TAP
+    ) -> tuple[jax.Array, RecurrentState]:
         """[batch, length, width] -> the same, and the state after the real tokens."""
         config = self.config
         batch, length, _ = x.shape
@@ -54,13 +57,14 @@ class Kda(nnx.Module):
         valid = span.valid(length)[..., None]
         step = (step.astype(jnp.float32) + self.step_bias[...]).reshape(by_head)
         log_decay = config.min_log_decay * jax.nn.sigmoid(jnp.exp(self.log_rate[...])[:, None] * step)
-        mixed, memory = delta_rule(
+        mixed, memory = tap.recurrence("state", delta_rule)(
             l2_normalize(queries) * config.head_dim**-0.5,
             l2_normalize(keys),
             values.astype(x.dtype),
-            jnp.where(valid[..., None], log_decay, 0),
-            jnp.where(valid, rounded(jax.nn.sigmoid(beta.astype(jnp.float32))), 0),
+            jnp.where(valid[..., None], tap("log_decay", log_decay), 0),
+            jnp.where(valid, tap("beta", rounded(jax.nn.sigmoid(beta.astype(jnp.float32)))), 0),
             state.memory,
         )
         gated = self.norm(mixed).reshape(gates.shape) * rounded(jax.nn.sigmoid(gates.astype(jnp.float32)))
-        return self.out(rounded(gated.astype(x.dtype))), RecurrentState(conv_tail, rounded(memory))
+        heads = tap("head_outputs", rounded(gated.astype(x.dtype)).reshape(mixed.shape))
+        return self.out(heads.reshape(gated.shape)), RecurrentState(conv_tail, rounded(memory))

@@ -15,6 +15,7 @@ from zoo.layers.norms import RmsNorm
 from zoo.layers.quantized import dense
 from zoo.layers.rounding import rounded
 from zoo.layers.span import Span
+from zoo.layers.taps import NO_TAP, Tap
 
 # Expanding a key costs as much as about a hundred queries save by meeting it expanded.
 _MOST_ABSORBED_QUERIES = 64
@@ -46,7 +47,9 @@ class LatentAttention(nnx.Module):
     def empty_state(config: LatentAttentionConfig, batch: int, capacity: int, dtype: DTypeLike) -> Latents:
         return Latents(jnp.zeros((batch, capacity, config.latent_dim + config.rope_dim), dtype))
 
-    def __call__(self, x: jax.Array, span: Span, state: Latents | None) -> tuple[jax.Array, Latents | None]:
+    def __call__(
+        self, x: jax.Array, span: Span, state: Latents | None, tap: Tap = NO_TAP
+    ) -> tuple[jax.Array, Latents | None]:
         """[batch, length, width] -> the same, and the state with these tokens appended."""
         config = self.config
         batch, length, _ = x.shape
@@ -62,7 +65,7 @@ class LatentAttention(nnx.Module):
             entries = state.entries.astype(x.dtype)
         mix = self.absorbed if length <= _MOST_ABSORBED_QUERIES else self.expanded
         gated = mix(plain, turned, entries, span) * jax.nn.sigmoid(gates.astype(jnp.float32))[..., None]
-        return self.out(rounded(gated.astype(x.dtype)).reshape(batch, length, -1)), state
+        return self.out(tap("head_outputs", rounded(gated.astype(x.dtype))).reshape(batch, length, -1)), state
 
     def absorbed(self, plain: jax.Array, turned: jax.Array, entries: jax.Array, span: Span) -> jax.Array:
         """Query parts [batch, length, heads, dim] and `Latents.entries` -> [batch, length, heads, value dim].

@@ -10,6 +10,7 @@ from jax import lax
 from zoo.configs.decoder import MoeConfig
 from zoo.layers.kernels.dispatch import cuda_generation
 from zoo.layers.linear import project
+from zoo.layers.taps import NO_TAP, Tap
 from zoo.layers.weights import weight, zeros
 
 # Ranking thousands of rows makes XLA pick a tile that takes minutes to compile.
@@ -58,9 +59,13 @@ class Router(nnx.Module):
         self.weight = weight((config.experts, width), (None, "embed"))
         self.choice_bias = weight((config.experts,), (None,), zeros, precise=True) if config.grouped else None
 
-    def __call__(self, x: jax.Array) -> Routing:
+    def __call__(self, x: jax.Array, tap: Tap = NO_TAP) -> Routing:
         """From [..., width]."""
-        logits = project(x, self.weight[...], jnp.float32)
+        ids, weights = self.choose(tap("router_logits", project(x, self.weight[...], jnp.float32)))
+        return Routing(tap("expert_ids", ids), tap("expert_weights", weights))
+
+    def choose(self, logits: jax.Array) -> Routing:
+        """From [..., experts]."""
         if self.choice_bias is not None:
             return route_in_groups(self.config, jax.nn.sigmoid(logits), self.choice_bias[...])
         chosen, ids = top_k(logits, self.config.top_k)

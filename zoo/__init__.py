@@ -16,13 +16,16 @@ from zoo.errors import (
 
 if TYPE_CHECKING:
     from zoo.api.conversation import Conversation
+    from zoo.api.hybrids import hybrid
     from zoo.api.inspection import inspect
     from zoo.api.loading import load, random
     from zoo.api.memory import MemoryPlan
     from zoo.api.model import Model
+    from zoo.api.pruning import ExpertUse
     from zoo.api.vae import Vae
     from zoo.generation.reply import Reply
     from zoo.generation.sampling import sample
+    from zoo.generation.scoring import Score
     from zoo.generation.session import DecodeSession
     from zoo.generation.settings import History
     from zoo.generation.stream import Stream
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
     from zoo.jobs.summary import Summary
     from zoo.layers.kernels.dispatch import use_kernels
     from zoo.models.cache import Cache
+    from zoo.probing.requests import Edit, Place, Record
 
 _HOMES = {
     "load": "api.loading",
@@ -55,6 +59,12 @@ _HOMES = {
     "read_results": "jobs.outputs",
     "Summary": "jobs.summary",
     "use_kernels": "layers.kernels.dispatch",
+    "Record": "probing.requests",
+    "Edit": "probing.requests",
+    "Place": "probing.requests",
+    "Score": "generation.scoring",
+    "ExpertUse": "api.pruning",
+    "hybrid": "api.hybrids",
 }
 __all__ = [
     "Cache",
@@ -63,6 +73,8 @@ __all__ = [
     "ConfigError",
     "Conversation",
     "DecodeSession",
+    "Edit",
+    "ExpertUse",
     "History",
     "InputError",
     "Inputs",
@@ -71,12 +83,16 @@ __all__ = [
     "MemoryPlanError",
     "Model",
     "NumericsError",
+    "Place",
+    "Record",
     "Reply",
+    "Score",
     "Stream",
     "Summary",
     "Vae",
     "Video",
     "ZooError",
+    "hybrid",
     "inspect",
     "load",
     "random",

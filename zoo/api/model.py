@@ -16,6 +16,7 @@ from zoo.api.conversation import Conversation
 from zoo.api.dtypes import resolve_dtype
 from zoo.api.jobs import RunsJobs
 from zoo.api.options import positive_integer, prompt_options, split_options
+from zoo.api.research import LooksInside
 from zoo.api.residence import KnowsItsMemory
 from zoo.api.sight import SeesMedia
 from zoo.checkpoint.origin import Origin, layouts
@@ -43,7 +44,7 @@ from zoo.offload.options import Offload
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs):
+class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside):
     """Made by `zoo.load` or `zoo.random`. It holds no conversation state, so threads may share it.
 
     Methods that take `params` first are pure, and work inside a caller's `jit`, `scan`, `vmap` and `grad`.

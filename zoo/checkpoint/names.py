@@ -1,5 +1,6 @@
 """Name tables: where each tensor of a checkpoint lies in our weights. They run both ways and change no value."""
 
+import copy
 import itertools
 import math
 import re
@@ -39,6 +40,15 @@ class Entry:
         """The run of the weight's first axis that the region lies in."""
         first = self.region[0]
         return range(first.start, first.stop) if isinstance(first, slice) else range(first, first + 1)
+
+    def cut_at(self, rows: int) -> "Entry":
+        """The entry for a weight whose first axis ends at `rows`."""
+        if self.rows.stop <= rows:
+            return self
+        kept = rows - self.rows.start
+        shape = tuple(kept if axis == self.order[0] else size for axis, size in enumerate(self.shape))
+        region = slice(self.rows.start, rows), *self.region[1:]
+        return replace(self, shape=shape, region=region, region_shape=(kept, *self.region_shape[1:]))
 
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
         if self.format is None:
@@ -118,6 +128,16 @@ class NameTable:
         """Forget every weight outside `params[root]`."""
         self.weights = {path: weight for path, weight in self.weights.items() if path[0] == root}
         self.entries = {path: self.entries[path] for path in self.weights}
+
+    def shortened(self, module: nnx.Module) -> "NameTable":
+        """The same names for a module in which some weights have fewer experts, or fewer rows, than here."""
+        table, weights = copy.copy(self), weights_of(module)
+        table.weights = {path: weights[path] for path in self.weights}
+        table.entries = {}
+        for path, entries in self.entries.items():
+            rows = shape_of(weights[path])[0]
+            table.entries[path] = [entry.cut_at(rows) for entry in entries if entry.rows.start < rows]
+        return table
 
     def set_formats(self, formats: Mapping[str, Format]) -> None:
         """Mark the tensors that are stored quantised."""

@@ -16,13 +16,14 @@ from zoo.configs.overrides import SECTIONS, apply_overrides
 from zoo.configs.processor_files import settings_files
 from zoo.configs.quantization import read_fp8_format
 from zoo.errors import ConfigError
-from zoo.families import drama3, ling3, llama, qwen2, qwen2_5_vl, qwen3, qwen3_5, qwen3_vl
+from zoo.families import custom, drama3, ling3, llama, qwen2, qwen2_5_vl, qwen3, qwen3_5, qwen3_vl
 from zoo.families.family import Family
 from zoo.inputs.processor import Sight
 
 FAMILIES: dict[str, Family] = {
     model_type: family
     for family in (
+        custom.CUSTOM,
         drama3.DRAMA3,
         ling3.LING3,
         ling3.LING3_VL,

@@ -6,7 +6,7 @@ programs however deep the model is; under a caller's `jit` it becomes part of on
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,6 @@ from flax import nnx
 
 from zoo.configs.decoder import BlockConfig, DecoderConfig, NormConfig
 from zoo.configs.rope import RopeConfig
-from zoo.errors import InputError
 from zoo.layers.block import Block, LayerState
 from zoo.layers.experts import NO_EXPERT
 from zoo.layers.linear import Embedding, Linear, project_on_mesh
@@ -27,9 +26,14 @@ from zoo.layers.span import Span, real_first
 from zoo.layers.weights import Params, bind
 from zoo.models.cache import Cache, laid_out_state
 from zoo.models.offloaded import OffloadedExperts
+from zoo.models.probe import Probe, Recorded, Visit, part
 from zoo.models.programs import SHARED_PROGRAMS, Programs
 
-TAPS = ("hidden", "routing")
+# The values that layers show their tap. Probing the others leaves a layer's program as it is.
+_INSIDE_LAYERS = (
+    *("log_decay", "beta", "state", "head_outputs", "mixer_output"),
+    *("router_logits", "expert_ids", "expert_weights", "feed_forward_output"),
+)
 
 
 class Decoder(nnx.Module):
@@ -43,11 +47,11 @@ class Decoder(nnx.Module):
 
 
 class Forward(NamedTuple):
-    """`hidden` [batch, length, width] is after the final norm; `recorded[tap][layer]` begins [batch, length]."""
+    """`hidden` [batch, length, width] is after the final norm. `recorded` has what a probe wanted."""
 
     hidden: jax.Array
     cache: Cache | None
-    recorded: dict[str, dict[int, Any]]
+    recorded: Recorded
 
 
 def embed(params: Params, token_ids: jax.Array) -> jax.Array:
@@ -69,7 +73,7 @@ def forward(
     cache: Cache | None = None,
     *,
     additions: Sequence[jax.Array] = (),
-    taps: Collection[str] = (),
+    probe: Probe | None = None,
     donate: bool = False,
     programs: Programs = SHARED_PROGRAMS,
 ) -> Forward:
@@ -77,35 +81,38 @@ def forward(
 
     `valid` [batch, length] marks real tokens; padding may lie anywhere and touches no state. `additions[i]` is
     added to the output of layer i. Tokens past the cache's capacity are dropped, and set `cache.overflowed`.
-    `programs` keeps whatever this compiles.
+    `probe` records and edits named values, and `programs` keeps whatever this compiles.
     """
-    if unknown := set(taps) - set(TAPS):
-        raise InputError(f"unknown taps {sorted(unknown)}; there are {', '.join(TAPS)}")
     bookkeeping = None if cache is None else dataclasses.replace(cache, layers=())
     (x, additions), span, places, bookkeeping = programs.jit(_begin, static=(0,))(
         config.rope, (embeddings, tuple(additions)), positions, valid, bookkeeping
     )
     donated = ("state",) if donate else ()
     states = []
-    recorded: dict[str, dict[int, Any]] = {tap: {} for tap in taps}
+    probe = probe or {}
+    visit = Visit(probe, span.starts, span.counts)
+    x = visit("embeddings", x)
     for index, block in enumerate(config.blocks):
         state = None if cache is None else cache.layers[index]
-        layer = params["blocks"][index]
+        layer, inside = params["blocks"][index], part(probe, _INSIDE_LAYERS, index)
         if isinstance(experts := layer["feed_forward"].get("experts"), OffloadedExperts):
             rest = {**layer, "feed_forward": {**layer["feed_forward"], "experts": {"gate_up": None, "down": None}}}
             route = programs.jit(_mix_and_route, static=(0, 1), donated=donated)
-            x, state, routing, request = route(block, config.norm, rest, x, span, state)
-            x = programs.jit(_complete, static=(0, 1))(block, config.norm, rest, x, experts(*request))
+            x, state, early, request = route(block, config.norm, rest, x, span, state, inside)
+            complete = programs.jit(_complete, static=(0, 1))
+            x, recorded = complete(block, config.norm, rest, x, span, experts(*request), inside)
+            recorded |= early
         else:
             run_block = programs.jit(_apply_block, static=(0, 1), donated=donated)
-            x, state, routing = run_block(block, config.norm, layer, x, span, state)
+            x, state, recorded = run_block(block, config.norm, layer, x, span, state, inside)
         if index < len(additions):
             x += additions[index]
         states.append(state)
-        for tap, value in zip(TAPS, (x, routing), strict=True):
-            if tap in taps and value is not None:
-                recorded[tap][index] = value
-    hidden, recorded = programs.jit(_finish, static=(0,))(config.norm, params["norm"], x, recorded, places)
+        visit.take(recorded, index)
+        x = visit("hidden", x, index)
+    last = part(probe, ["final_hidden"], 0)
+    hidden, recorded = programs.jit(_finish, static=(0,))(config.norm, params["norm"], x, span, places, last)
+    recorded |= visit.recorded
     return Forward(hidden, bookkeeping and dataclasses.replace(bookkeeping, layers=tuple(states)), recorded)
 
 
@@ -145,28 +152,47 @@ def _begin(
 
 
 def _apply_block(
-    config: BlockConfig, norm: NormConfig, params: Params, x: jax.Array, span: Span, state: LayerState | None
-) -> tuple[jax.Array, LayerState | None, Routing | None]:
-    x, state, routing = bind(Block, config, x.shape[-1], norm, params=params)(x, span, state)
+    config: BlockConfig,
+    norm: NormConfig,
+    params: Params,
+    x: jax.Array,
+    span: Span,
+    state: LayerState | None,
+    probe: Probe,
+) -> tuple[jax.Array, LayerState | None, Recorded]:
+    visit = Visit(probe, span.starts, span.counts)
+    x, state, _ = bind(Block, config, x.shape[-1], norm, params=params)(x, span, state, visit)
     mesh = mesh_of(params)
-    return by_rows(x, mesh), laid_out_state(config.mixer, state, mesh), routing
+    return by_rows(x, mesh), laid_out_state(config.mixer, state, mesh), visit.recorded
 
 
 def _mix_and_route(
-    config: BlockConfig, norm: NormConfig, params: Params, x: jax.Array, span: Span, state: LayerState | None
-) -> tuple[jax.Array, LayerState | None, Routing, tuple[jax.Array, Routing]]:
+    config: BlockConfig,
+    norm: NormConfig,
+    params: Params,
+    x: jax.Array,
+    span: Span,
+    state: LayerState | None,
+    probe: Probe,
+) -> tuple[jax.Array, LayerState | None, Recorded, tuple[jax.Array, Routing]]:
     """A layer up to its router. The last result is the experts' input, in which padding asks for no expert."""
-    block = bind(Block, config, x.shape[-1], norm, params=params)
-    x, state = block.mix(x, span, state)
-    routing = block.route(x)
+    block, visit = bind(Block, config, x.shape[-1], norm, params=params), Visit(probe, span.starts, span.counts)
+    x, state = block.mix(x, span, state, visit)
+    routing = block.route(x, visit)
     assert routing is not None
     wanted = jnp.where(span.valid(x.shape[1])[..., None], routing.ids, NO_EXPERT)
-    return x, state, routing, (block.feed_forward_norm(x), routing._replace(ids=wanted))
+    return x, state, visit.recorded, (block.feed_forward_norm(x), routing._replace(ids=wanted))
 
 
-def _complete(config: BlockConfig, norm: NormConfig, params: Params, x: jax.Array, routed: jax.Array) -> jax.Array:
-    return bind(Block, config, x.shape[-1], norm, params=params).complete(x, routed)
+def _complete(
+    config: BlockConfig, norm: NormConfig, params: Params, x: jax.Array, span: Span, routed: jax.Array, probe: Probe
+) -> tuple[jax.Array, Recorded]:
+    visit = Visit(probe, span.starts, span.counts)
+    return bind(Block, config, x.shape[-1], norm, params=params).complete(x, routed, visit), visit.recorded
 
 
-def _finish(norm: NormConfig, params: Params, x: jax.Array, recorded: Any, places: jax.Array) -> tuple[jax.Array, Any]:
-    return _reorder((bind(RmsNorm, x.shape[-1], norm, params=params)(x), recorded), places)
+def _finish(
+    norm: NormConfig, params: Params, x: jax.Array, span: Span, places: jax.Array, probe: Probe
+) -> tuple[jax.Array, Recorded]:
+    visit = Visit(probe, span.starts, span.counts)
+    return _reorder(visit("final_hidden", bind(RmsNorm, x.shape[-1], norm, params=params)(x)), places), visit.recorded

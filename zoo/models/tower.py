@@ -1,6 +1,7 @@
 """The vision tower. One call sees one picture, or one group of video frames; its grid is data, not shape."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -48,8 +49,11 @@ class Tower(nnx.Module):
         self.merger = Merger(config)
         self.deepstack_mergers = nnx.List([Merger(config, norm_joined=True) for _ in config.deepstack_blocks])
 
-    def __call__(self, patches: Patches) -> jax.Array:
-        """Features [1 + deepstack blocks, tokens, out width]: the picture's tokens row by row, then zeros."""
+    def __call__(self, patches: Patches, after_block: Callable[[int, jax.Array], jax.Array] | None = None) -> jax.Array:
+        """Features [1 + deepstack blocks, tokens, out width]: the picture's tokens row by row, then zeros.
+
+        `after_block(index, x)` may replace each block's output [patches, width].
+        """
         config = self.config
         coordinates, valid, grid = map(jnp.asarray, (patches.coordinates, patches.valid, patches.grid))
         x = self.patch_embedding(patches.normalized().astype(self.patch_embedding.weight.dtype))
@@ -60,13 +64,18 @@ class Tower(nnx.Module):
         for index, block in enumerate(self.blocks):
             whole = config.window is None or index in config.full_attention_blocks
             x = _run_block(block, x, rotation, valid, config.window, whole)
+            x = x if after_block is None else after_block(index, x)
             if index in config.deepstack_blocks:
                 deep.append(self.deepstack_mergers[config.deepstack_blocks.index(index)](x))
         features = jnp.stack([self.merger(x), *deep])
+        return jnp.zeros_like(features).at[:, token_places(config, patches)].set(features, mode="drop")
 
-        rows, columns = (coordinates[:: config.patches_per_token] // config.merge_size).T
-        places = jnp.where(valid[:: config.patches_per_token], rows * (grid[1] // config.merge_size) + columns, len(x))
-        return jnp.zeros_like(features).at[:, places].set(features, mode="drop")
+
+def token_places(config: VisionConfig, patches: Patches) -> jax.Array:
+    """Where each of the tower's tokens lies in the picture, row by row, [tokens]. Padding lies past the end."""
+    coordinates, valid, grid = map(jnp.asarray, (patches.coordinates, patches.valid, patches.grid))
+    rows, columns = (coordinates[:: config.patches_per_token] // config.merge_size).T
+    return jnp.where(valid[:: config.patches_per_token], rows * (grid[1] // config.merge_size) + columns, len(valid))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
-from zoo.configs.model import ModelConfig
+from zoo.configs.model import OWN_FAMILY, ModelConfig
 from zoo.configs.quantization import INT8, Format
 from zoo.layers.quantized import quantize
 from zoo.layers.weights import Params, Path, Weight, draw_weights, nest, shape_of, weights_of
 from zoo.models.decoder import Decoder
+from zoo.models.initial import scale_for_training
 from zoo.models.placing import distribute, split_axis
 from zoo.models.tower import Tower
 
@@ -39,6 +40,8 @@ def random_params(config: ModelConfig, seed: int, dtype: jnp.dtype, target: Form
     """The same values on any mesh. A device has at most one weight whole and in full precision."""
     module, made = ModelWeights(config), {}
     weights = weights_of(module)
+    if config.family == OWN_FAMILY:
+        scale_for_training(config.decoder, weights)
     formats = quantized_formats(weights, target)
     for path, drawn in draw_weights(module, jax.random.key(seed), dtype):
         leaf: Any = jax.block_until_ready(quantize(drawn, formats[path], dtype)) if path in formats else drawn

@@ -1,0 +1,141 @@
+"""Choosing experts by their measured use, and the model that has only those."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from zoo.api.options import positive_integer
+from zoo.configs.decoder import MoeConfig
+from zoo.configs.model import ModelConfig
+from zoo.errors import ConfigError, InputError
+from zoo.families.pruned import pruned_origin
+from zoo.generation.checks import require_decoder
+from zoo.layers.weights import Params
+from zoo.models.offloaded import OffloadedExperts
+from zoo.models.placing import distribute, replicated
+from zoo.models.programs import ProgramCache
+from zoo.offload.options import Offload
+
+Measure = Literal["weights", "counts"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class ExpertUse:
+    """For each routed layer, [experts]: how many of the `tokens` chose each, and the sum of the weights they gave it.
+
+    Where experts are routed in groups, a choice takes equally many from each group.
+    """
+
+    tokens: int
+    counts: dict[int, np.ndarray]
+    weights: dict[int, np.ndarray]
+    layers: Mapping[int, MoeConfig]
+
+    def top(self, count: int, *, by: Measure = "weights") -> dict[int, list[int]]:
+        """The `count` most used experts of each layer, or all in a layer that has no more."""
+        count = positive_integer("count", count)
+        return self._chosen(by, lambda moe, use: count)
+
+    def covering(self, share: float, *, by: Measure = "weights") -> dict[int, list[int]]:
+        """The fewest experts that make up this share of each layer's use, and are enough for its router."""
+        if not isinstance(share, numbers.Real) or not 0 < float(share) <= 1:
+            raise InputError(f"share must be above 0 and at most 1, not {share!r}")
+
+        def enough(moe: MoeConfig, use: np.ndarray) -> int:
+            so_far, groups = np.cumsum(use), _groups(moe)
+            count = int(np.searchsorted(so_far, share * so_far[-1])) + 1
+            fewest = moe.top_k if moe.grouped is None else groups * max(2, -(-moe.top_k // moe.grouped.kept_groups))
+            return max(-(-count // groups) * groups, fewest)
+
+        return self._chosen(by, enough)
+
+    def __repr__(self) -> str:
+        used = [int(np.count_nonzero(counts)) for counts in self.counts.values()]
+        return f"ExpertUse({self.tokens} tokens, {len(used)} layers, {min(used)} to {max(used)} experts used in each)"
+
+    def _chosen(self, by: Measure, count_for: Callable[[MoeConfig, np.ndarray], int]) -> dict[int, list[int]]:
+        if by not in ("weights", "counts"):
+            raise InputError(f'by must be "weights" or "counts", not {by!r}')
+        chosen = {}
+        for layer, moe in self.layers.items():
+            use = getattr(self, by)[layer]
+            by_group = np.arange(moe.experts).reshape(_groups(moe), -1)
+            # Each group's best, then each group's second best, and so on.
+            ranked = np.take_along_axis(by_group, np.argsort(-use[by_group], kind="stable"), axis=1).T.ravel()
+            chosen[layer] = sorted(ranked[: count_for(moe, use[ranked])].tolist())
+        return chosen
+
+
+def routed_layers(config: ModelConfig) -> dict[int, MoeConfig]:
+    feeds = {index: block.feed_forward for index, block in enumerate(config.decoder.blocks)}
+    if not (routed := {index: feed for index, feed in feeds.items() if isinstance(feed, MoeConfig)}):
+        raise InputError(f"this {config.family} model has no routed experts")
+    return routed
+
+
+def pruned(model: Any, kept: Mapping[int, Any]) -> Any:
+    """As `Model.prune_experts`. Offloaded experts that are kept move to the device."""
+    require_decoder(model.params)
+    layers = routed_layers(model.config)
+    if not isinstance(kept, Mapping):
+        raise InputError("prune_experts takes {layer: expert ids}, such as model.expert_use(data).top(count)")
+    if unknown := [layer for layer in kept if layer not in layers]:
+        raise InputError(f"layer {unknown[0]!r} has no routed experts; those that do are {list(layers)}")
+    blocks, chosen = list(model.config.decoder.blocks), {}
+    for layer, moe in layers.items():
+        chosen[layer] = _checked_ids(layer, moe, kept.get(layer, range(moe.experts)))
+        try:
+            smaller = dataclasses.replace(moe, experts=len(chosen[layer]))
+        except ConfigError as error:
+            raise InputError(f"layer {layer} keeps too few experts: {error}") from None
+        blocks[layer] = dataclasses.replace(blocks[layer], feed_forward=smaller)
+    config = dataclasses.replace(model.config, decoder=dataclasses.replace(model.config.decoder, blocks=tuple(blocks)))
+    origin = model.origin and pruned_origin(model.origin, config)
+
+    weights = dict(model.params["decoder"]["blocks"])
+    for layer, ids in chosen.items():
+        feed_forward = weights[layer]["feed_forward"]
+        if ids.tolist() != list(range(layers[layer].experts)) or not isinstance(feed_forward["experts"], Mapping):
+            weights[layer] = {**weights[layer], "feed_forward": _with_experts(feed_forward, ids, model.mesh)}
+    params = {**model.params, "decoder": {**model.params["decoder"], "blocks": weights}}
+    processor = dataclasses.replace(model.processor, config=config)
+    changes = {"config": config, "params": params, "origin": origin, "processor": processor}
+    return dataclasses.replace(model, **changes, programs=ProgramCache(model.programs.limit), offload=Offload())
+
+
+def _groups(moe: MoeConfig) -> int:
+    return 1 if moe.grouped is None else moe.grouped.groups
+
+
+def _checked_ids(layer: int, moe: MoeConfig, given: Any) -> np.ndarray:
+    ids = np.asarray(sorted(given) if isinstance(given, set | frozenset) else given)
+    if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
+        raise InputError(f"layer {layer} needs a list of the ids of the experts to keep, not {given!r}")
+    if (outside := ids[(ids < 0) | (ids >= moe.experts)]).size:
+        raise InputError(f"layer {layer} has experts 0 to {moe.experts - 1}, not {outside[0]}")
+    if (times := np.bincount(ids)).max() > 1:
+        raise InputError(f"expert {times.argmax()} of layer {layer} is kept twice")
+    groups = _groups(moe)
+    if not np.array_equal(ids // (moe.experts // groups), np.arange(groups).repeat(len(ids) // groups)):
+        raise InputError(f"layer {layer} routes in {groups} groups, so it must keep equally many of each, in order")
+    return ids
+
+
+def _with_experts(feed_forward: Params, ids: np.ndarray, mesh: Mesh | None) -> Params:
+    """Every array of a router or a bank, quantised or not, begins with the axis of experts."""
+
+    def kept(weights: Any, axis: str | None) -> Params:
+        if isinstance(weights, OffloadedExperts):
+            return {name: jax.device_put(jax.device_get(weights.bank(name))[ids]) for name in weights.layout}
+        if mesh is None:
+            return {name: weight[ids] for name, weight in weights.items()}
+        on_host = jax.device_get(replicated(weights, mesh))
+        return {name: distribute(mesh, axis, weight[ids]) for name, weight in on_host.items()}
+
+    router, experts = kept(feed_forward["router"], None), kept(feed_forward["experts"], "expert")
+    return {**feed_forward, "router": router, "experts": experts}
