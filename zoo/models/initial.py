@@ -1,7 +1,7 @@
 """Initial weights for training a decoder from scratch.
 
 Left alone, every matrix keeps the variance of its input. The branches then drown the embedding and one another, the
-more so the deeper the model. Here the branches together add about as much as the embedding holds.
+more so the deeper the model. Here they are scaled so that what they add together does not grow with depth.
 """
 
 import dataclasses
