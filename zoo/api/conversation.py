@@ -68,9 +68,10 @@ class Conversation:
         engine, began = self._engine, time.perf_counter()
         # Generating consumes the cache, so an interrupted turn must not leave it behind.
         kept, self._kept = self._kept, None
-        cache, reused = kept.rewound_for(prompt) if kept else (None, 0)
+        # A probed turn must see every token, and an edited cache must serve no other turn.
+        cache, reused = kept.rewound_for(prompt) if kept and not settings.probed else (None, 0)
         cache, done, snapshot = engine.cache_for([prompt], settings, cache), reused, None
-        if has_recurrent_state(cache):
+        if has_recurrent_state(cache) and not settings.probed:
             # Templates rewrite the opening of a past reply, so the next turn may share only what precedes it.
             history = self._processor.prepare(messages, dataclasses.replace(rendering, add_generation_prompt=False))
             done = max(reused, usable_length(history.fingerprints(), prompt))
@@ -84,7 +85,7 @@ class Conversation:
         if self.messages is not earlier:
             raise InputError("the conversation moved on while this stream was open; send its message again")
         assert run.cache is not None
-        self._kept = KeptCache.after(prompt, reply.token_ids, run.cache, snapshot)
+        self._kept = None if settings.probed else KeptCache.after(prompt, reply.token_ids, run.cache, snapshot)
         answer = {"role": "assistant", "content": reply.text}
         self.messages = [*messages, answer | ({"reasoning_content": reply.reasoning} if reply.reasoning else {})]
         return dataclasses.replace(reply, cached_tokens=reused, prefill_seconds=reply.prefill_seconds + seconds_before)

@@ -99,6 +99,8 @@ def _answerer(
     if media_root is None:
         media_root = os.path.dirname(os.path.expanduser(rows)) if isinstance(rows, str | os.PathLike) else ""
     rendering, settings = split_options(model.defaults, options)
+    if settings.probed:
+        raise InputError("a job cannot record or edit values; generate_batch can")
     maker = RowMaker(model._engine, dataclasses.replace(settings, seed=settings.seed or 0))
     processor = JobProcessor(**vars(model.processor), root=os.fspath(media_root), allow_urls=allow_urls)
     slots = None if slots is None else positive_integer("slots", slots)

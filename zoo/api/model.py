@@ -108,7 +108,8 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside):
         order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
         for start in range(0, len(order), batch_size):
             group = order[start : start + batch_size]
-            run = Run(self._engine, [rows[index] for index in group], settings, keys=keys[group])
+            chosen = [rows[index] for index in group]
+            run = Run(self._engine, chosen, settings, keys=keys[group], numbers=group, count=len(rows))
             replies.update(zip(group, run.complete(), strict=True))
         return [replies[index] for index in range(len(rows))]
 

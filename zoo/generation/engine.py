@@ -20,6 +20,7 @@ from zoo.layers.weights import Params
 from zoo.models.cache import Cache, empty_cache
 from zoo.models.offloaded import offloaded_experts
 from zoo.models.placing import mesh_of_params
+from zoo.models.probe import Probe, Recorded
 
 # Attention reads the whole cache, so room for a very long reply is added only once it is needed.
 RESERVED_TOKENS = 2048
@@ -59,8 +60,13 @@ class Engine:
         return self.empty_cache(power_of_two(len(prompts)), capacity)
 
     def prefill(self, cache: Cache, prompts: Sequence[Prompt]) -> tuple[jax.Array, Cache]:
+        return self.probed_prefill(cache, prompts, {})[:2]
+
+    def probed_prefill(
+        self, cache: Cache, prompts: Sequence[Prompt], probe: Probe
+    ) -> tuple[jax.Array, Cache, Recorded]:
         inputs = Inputs.from_prompts([*prompts, *[None] * (cache.batch - len(prompts))])
-        return steps.prefill(self.config, self.params, cache, inputs, donate=True)
+        return steps.probed_prefill(self.config, self.params, cache, inputs, probe, donate=True)
 
     def burst(
         self, variant: loop.Variant, controls: loop.Controls, cache: Cache, rows: loop.Rows, steps: int

@@ -12,10 +12,11 @@ from zoo.configs.model import ModelConfig
 from zoo.generation.hook import Hook
 from zoo.generation.sampling import penalize, sample
 from zoo.generation.settings import History
-from zoo.generation.steps import decode_step
+from zoo.generation.steps import probed_decode_step
 from zoo.layers.mesh import laid_out, mesh_of
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache, kept_in_place, laid_out_cache
+from zoo.models.probe import Probe, Recorded
 
 LONGEST_BURST = 64
 
@@ -35,6 +36,7 @@ class Controls(NamedTuple):
     repetition_penalty: jax.Array
     presence_penalty: jax.Array
     hook_arrays: list[jax.Array]
+    probe: Probe
 
 
 class Variant(NamedTuple):
@@ -62,6 +64,7 @@ class Choice(NamedTuple):
     logprobs: jax.Array | None
     top_ids: jax.Array | None  # [batch, alternatives]
     top_logprobs: jax.Array | None
+    recorded: Recorded | None = None  # [batch, 1, ...], of the token before
 
 
 def _choose(variant: Variant, controls: Controls, rows: Rows, raw: jax.Array) -> tuple[Rows, Choice]:
@@ -123,13 +126,18 @@ def burst(
     def advance(state: State) -> State:
         step, cache, rows, choices = state
         latest = rows.history.token_ids[jnp.arange(cache.batch), rows.history.lengths - 1]
-        logits, cache = decode_step(config, params, kept_in_place(cache), latest, rows.active)
+        cache = kept_in_place(cache)
+        logits, cache, recorded = probed_decode_step(config, params, cache, latest, rows.active, controls.probe)
         cache = kept_in_place(cache)
         rows, choice = _choose(variant, controls, rows, logits)
+        choice = choice._replace(recorded=recorded or None)
         return step + 1, cache, rows, jax.tree.map(lambda many, one: many.at[step].set(one), choices, choice)
 
     logits = jax.ShapeDtypeStruct(rows.in_reply.shape, jnp.float32)
     _, one = jax.eval_shape(functools.partial(_choose, variant), controls, rows, logits)
+    if any(site.wanted for site in controls.probe.values()):
+        one_step = functools.partial(probed_decode_step, config, params, cache, rows.history.lengths, rows.active)
+        one = one._replace(recorded=jax.eval_shape(one_step, controls.probe)[2])
     blank = jax.tree.map(lambda leaf: jnp.full((LONGEST_BURST, *leaf.shape), -1).astype(leaf.dtype), one)
     _, cache, rows, choices = lax.while_loop(unfinished, advance, (jnp.int32(0), cache, rows, blank))
     mesh = mesh_of(params)
@@ -144,9 +152,11 @@ def burst_on_host(
     choices: list[Choice] = []
     while not choices or (len(choices) < steps and rows.active.sum() >= controls.quorum):
         latest = rows.history.token_ids[jnp.arange(cache.batch), rows.history.lengths - 1]
-        logits, cache = decode_step(config, params, cache, latest, rows.active, donate=True)
+        logits, cache, recorded = probed_decode_step(
+            config, params, cache, latest, rows.active, controls.probe, donate=True
+        )
         rows, choice = _jitted_choose(variant, controls, rows, logits)
-        choices.append(jax.device_get(choice))
+        choices.append(jax.device_get(choice._replace(recorded=recorded or None)))
     return cache, rows, jax.tree.map(lambda *leaves: np.stack(leaves), *choices)
 
 

@@ -1,7 +1,7 @@
 """What a generation returns."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 from zoo.inputs.prompt import SeenMedia
 
@@ -24,6 +24,7 @@ class Reply:
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     media: tuple[SeenMedia, ...] = ()
+    recorded: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def new_tokens(self) -> int:

@@ -1,17 +1,20 @@
 """One generation: rows that start together, and the replies that they add up to."""
 
 import collections
+import dataclasses
 import zlib
 from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 
 from zoo.generation.engine import Engine
+from zoo.generation.recording import Recording
 from zoo.generation.reply import Reply
 from zoo.generation.row import RowMaker
 from zoo.generation.settings import Settings
 from zoo.generation.slots import Slots
 from zoo.generation.transcript import Piece
+from zoo.inputs.buckets import power_of_two
 from zoo.inputs.prompt import Prompt
 from zoo.models.cache import Cache
 
@@ -37,6 +40,7 @@ class Run:
     """Iterate over it for (row, piece of text); then `replies` has the results and `cache` what was computed.
 
     A given `cache`, which is consumed, already holds the first `done` tokens of the one prompt.
+    The prompts are `numbers` among the `count` that the caller gave.
     """
 
     def __init__(
@@ -49,22 +53,31 @@ class Run:
         streaming: bool = False,
         cache: Cache | None = None,
         done: int = 0,
+        numbers: Sequence[int] = (0,),
+        count: int = 1,
     ) -> None:
         self.cache, self._done = cache, done
         self._maker = RowMaker(engine, settings, streaming=streaming)
         keys = engine.shared_keys(row_keys(prompts, settings.seed) if keys is None else keys)
         self._rows = [self._maker(prompt, key) for prompt, key in zip(prompts, keys, strict=True)]
+        self._recording = None
+        if settings.probed:
+            self._recording = Recording(engine, settings, self._rows, power_of_two(len(prompts)), numbers, count)
 
     def __iter__(self) -> Iterator[tuple[int, Piece]]:
         maker, prompts = self._maker, [row.prompt for row in self._rows]
-        slots, self.cache = Slots(maker, maker.engine.cache_for(prompts, maker.settings, self.cache), self._rows), None
+        slots = Slots(maker, maker.engine.cache_for(prompts, maker.settings, self.cache), self._rows, self._recording)
+        self.cache = None
         yield from self._checked(slots.start(self._done))
         while slots.running:
             yield from self._checked(slots.advance())
         self.cache = slots.cache
 
     def replies(self) -> list[Reply]:
-        return [row.reply() for row in self._rows]
+        replies = [row.reply() for row in self._rows]
+        if (recording := self._recording) is None:
+            return replies
+        return [dataclasses.replace(reply, recorded=recording.results(slot)) for slot, reply in enumerate(replies)]
 
     def follow(self) -> Generator[Piece, None, Reply]:
         """The pieces of a run with one row, and at the end its reply."""

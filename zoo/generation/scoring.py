@@ -8,10 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zoo.generation import steps
 from zoo.generation.checks import non_finite
 from zoo.generation.engine import Engine
-from zoo.inputs.batch import Inputs
 from zoo.inputs.buckets import capacity_bucket, length_bucket, power_of_two
 from zoo.inputs.prompt import Prompt
 from zoo.models import decoder
@@ -45,8 +43,7 @@ def score(
 ) -> list[Score]:
     """`probe` has the edits, for a batch of one row."""
     cache = engine.empty_cache(1, capacity_bucket(len(prompt) + max(map(len, continuations))))
-    inputs = Inputs.from_prompts([prompt])
-    logits, cache, _ = steps.probed_prefill(engine.config, engine.params, cache, inputs, probe, donate=True)
+    logits, cache, _ = engine.probed_prefill(cache, [prompt], probe)
     scores = []
     for start in range(0, len(continuations), batch_size):
         group = continuations[start : start + batch_size]

@@ -12,6 +12,7 @@ import jax
 
 from zoo.configs.fields import Fields, parse_json
 from zoo.errors import ConfigError, InputError
+from zoo.probing.requests import Edit, Record, as_edits, as_records
 
 
 class History(NamedTuple):
@@ -79,6 +80,8 @@ class Settings:
     logprobs: int | None = None
     logits_processor: LogitsProcessor | None = None
     json_schema: Any = None  # Held as JSON text.
+    record: Sequence[Record] = ()
+    edit: Sequence[Edit] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.logprobs, bool):
@@ -95,10 +98,16 @@ class Settings:
             object.__setattr__(self, name, items)
         if self.logits_processor is not None and not callable(self.logits_processor):
             raise InputError("logits_processor must be a function of (logits, history)")
+        object.__setattr__(self, "record", as_records(self.record))
+        object.__setattr__(self, "edit", as_edits(self.edit))
         if self.json_schema is not None:
             object.__setattr__(self, "json_schema", _schema_text(self.json_schema))
             if self.stop or self.stop_token_ids or self.ignore_eos:
                 raise InputError("json_schema decides where a reply ends, so drop stop, stop_token_ids and ignore_eos")
+
+    @property
+    def probed(self) -> bool:
+        return bool(self.record or self.edit)
 
     @property
     def ending_token_ids(self) -> tuple[int, ...]:

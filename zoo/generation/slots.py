@@ -15,6 +15,7 @@ from zoo.configs.decoder import DecoderConfig
 from zoo.generation import loop
 from zoo.generation.grammar import permitted_tokens
 from zoo.generation.hook import trace_hook
+from zoo.generation.recording import Recording
 from zoo.generation.row import Row, RowMaker
 from zoo.generation.settings import History
 from zoo.generation.transcript import Piece
@@ -30,8 +31,10 @@ _LOCKSTEP_BURST = 16
 class Slots:
     """One slot for each row of a cache, which is consumed. `rows[slot]` is None where there is nobody."""
 
-    def __init__(self, maker: RowMaker, cache: Cache, rows: Sequence[Row] = ()) -> None:
-        self.cache = cache
+    def __init__(
+        self, maker: RowMaker, cache: Cache, rows: Sequence[Row] = (), recording: Recording | None = None
+    ) -> None:
+        self.cache, self._recording = cache, recording
         self.rows: list[Row | None] = [*rows, *[None] * (cache.batch - len(rows))]
         self._maker, self._engine = maker, maker.engine
         self._state: loop.Rows | None = None
@@ -45,7 +48,14 @@ class Slots:
     def start(self, done: int = 0) -> list[tuple[int, Piece]]:
         """Prefill the rows, whose first `done` tokens the cache already holds, and choose a first token for each."""
         began, rows = time.perf_counter(), self.running
-        logits, self.cache = self._engine.prefill(self.cache, [row.prompt.part(done, len(row.prompt)) for row in rows])
+        prompts = [row.prompt.part(done, len(row.prompt)) for row in rows]
+        if self._recording is None:
+            logits, self.cache = self._engine.prefill(self.cache, prompts)
+        else:
+            logits, self.cache, recorded = self._engine.probed_prefill(
+                self.cache, prompts, self._recording.prefill_probe
+            )
+            self._recording.add_prefill(recorded)
         self._state, choices = loop.first_tokens(self._variant, self._controls(), self._history(), logits)
         choices = jax.device_get(choices)
         for row in rows:
@@ -68,6 +78,8 @@ class Slots:
         self.cache, self._state, choices = self._engine.burst(self._variant, controls, self.cache, state, steps)
         choices = jax.device_get(choices)
         self._step_seconds = (time.perf_counter() - began) / int((choices.token_ids >= 0).any(axis=1).sum())
+        if self._recording is not None and choices.recorded:
+            self._recording.add_burst(choices.recorded, choices.token_ids)
         return self._take(choices, self._step_seconds)
 
     def adopt(self, slot: int, source: "Slots", source_slot: int) -> None:
@@ -118,7 +130,9 @@ class Slots:
         permitted = None
         if (grammar := self._maker.grammar) is not None:
             permitted = permitted_tokens(grammar, [row.guide if row and row.running else None for row in self.rows])
-        return loop.Controls(*jax.device_put((keys, budgets, permitted, np.int32(quorum))), *self._shared)
+        probe = {} if self._recording is None else self._recording.decode_probe
+        values: Any = *jax.device_put((keys, budgets, permitted, np.int32(quorum))), *self._shared, probe
+        return loop.Controls(*values)
 
     def _history(self) -> History:
         """Of the prompts alone."""

@@ -65,6 +65,11 @@ class Plan:
                 probe.setdefault((SOURCES.get(name, name), layer), Site((), {})).wanted[name] = padded
         return probe
 
+    def zeros(self, name: str, layer: int, count: int) -> np.ndarray:
+        """Room on the host for what the probe records of `count` tokens."""
+        value = self._values[SOURCES.get(name, name)]
+        return np.zeros((count, *value.shapes[layer]), value.dtype)
+
     def results(self, params: Params, recorded: Mapping[tuple[str, int], Any], real: Mapping[str, Any]) -> Values:
         """From arrays [..., n or more, ...], of which `real[name]` [..., n] marks the entries that hold a token."""
         results: Values = {}
