@@ -8,6 +8,10 @@ import numpy as np
 import zoo
 from tests.support.tiny import token_ids
 from zoo.configs.decoder import GroupedRouting, KdaConfig, LatentAttentionConfig, MlpConfig, MoeConfig
+from zoo.generation.settings import Settings
+from zoo.inputs.processor import Processor
+from zoo.layers.weights import nest, shape_of, weights_of
+from zoo.models.weights import ModelWeights
 
 IDS = token_ids(1, 13)
 LING_LIKE = zoo.hybrid(
@@ -32,3 +36,19 @@ def with_layer(model, layer, change):
     params = jax.tree.map(lambda weight: weight, model.params)
     change(params["decoder"]["blocks"][layer])
     return dataclasses.replace(model, params=params)
+
+
+def with_blocks(model, layers):
+    """Only these layers, because each kind of layer compiles programs of its own."""
+    decoder = dataclasses.replace(model.config.decoder, blocks=tuple(model.config.decoder.blocks[i] for i in layers))
+    blocks = dict(enumerate(model.params["decoder"]["blocks"][i] for i in layers))
+    params = {**model.params, "decoder": {**model.params["decoder"], "blocks": blocks}}
+    config = dataclasses.replace(model.config, decoder=decoder)
+    return dataclasses.replace(model, config=config, params=params, origin=None)
+
+
+def drawn_on_host(config):
+    """A model with random weights, without the programs that `zoo.random` compiles to draw them."""
+    rng, weights = np.random.default_rng(0), weights_of(ModelWeights(config))
+    params = nest({path: rng.normal(0, 0.3, shape_of(one)).astype(np.float32) for path, one in weights.items()})
+    return zoo.Model(config, jax.device_put(params), np.dtype("float32"), Processor(config), Settings(), None)

@@ -1,5 +1,7 @@
 """Recording and editing while generating, against one pass over the finished text."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -18,55 +20,55 @@ def steering(start, shift=SHIFT):
     return Edit("hidden", lambda hidden, place: hidden + shift * (1 + place.row), 0, slice(start, None))
 
 
-def test_a_reply_records_what_one_pass_does(hybrid):
-    prompt, image = [5, hybrid.config.media_tokens.image, 7], picture(96, 64)
+def test_a_reply_records_what_one_pass_does(linear):
+    prompt, image = [5, linear.config.media_tokens.image, 7], picture(96, 64)
     record = ["tower_features", "router_logits", "expert_load", Record("state", 0, [12, 2])]
     edit = Edit("state", lambda state: 0, layers=0, positions=[4, 11])
-    reply = hybrid.generate(prompt, images=[image], record=record, edit=edit, **GREEDY)
-    whole = hybrid.prepare(prompt + reply.token_ids[:-1], images=[image])
+    reply = linear.generate(prompt, images=[image], record=record, edit=edit, **GREEDY)
+    whole = linear.prepare(prompt + reply.token_ids[:-1], images=[image])
     assert (reply.prompt_tokens, whole.token_ids.shape) == (10, (1, 16))
-    expected = jax.tree.map(lambda leaf: np.asarray(leaf)[0], hybrid.probe(whole, [*record, "logits"], edit=edit))
+    expected = jax.tree.map(lambda leaf: np.asarray(leaf)[0], linear.probe(whole, [*record, "logits"], edit=edit))
     logits = expected.pop("logits")
     assert logits[9:].argmax(axis=-1).tolist() == reply.token_ids
     assert_close(reply.recorded, expected)
 
     # The state is cleared after the token has read it, so only later tokens notice.
-    plain = np.asarray(hybrid.logits(whole))[0]
-    assert_close(logits[:5], plain[:5])
-    assert relative_error(logits[5], plain[5]) > 0.01
+    later = linear.probe(whole, [*record, "logits"], edit=dataclasses.replace(edit, positions=[14, 15]))["logits"]
+    assert_close(logits[:5], np.asarray(later)[0, :5])
+    assert relative_error(logits[5], np.asarray(later)[0, 5]) > 0.01
     # What is left after one more token is that token's write alone.
     assert [np.linalg.matrix_rank(state).max() for state in reply.recorded["state"][0]] == [1, 3]
 
 
-def test_steered_rows_keep_their_numbers_and_agree_with_scores(dense):
+def test_steered_rows_keep_their_numbers_and_agree_with_scores(plain):
     prompts, record = [IDS[0], IDS[0, :5]], Record("logits", positions=slice(-1, None))
-    replies = dense.generate_batch(prompts, record=record, edit=steering(-2), batch_size=1, **GREEDY)
+    replies = plain.generate_batch(prompts, record=record, edit=steering(-2), batch_size=1, **GREEDY)
     for number, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
         edit = steering(-2, SHIFT * (1 + number))
-        (score,), (plain,) = (dense.score(prompt, [reply.token_ids], edit=one) for one in (edit, None))
+        (score,), (unedited,) = (plain.score(prompt, [reply.token_ids], edit=one) for one in (edit, None))
         assert score.greedy
         assert_close(np.array(reply.logprobs), np.array(score.logprobs))
-        assert relative_error(reply.logprobs, plain.logprobs) > 0.01
+        assert relative_error(reply.logprobs, unedited.logprobs) > 0.01
         assert reply.recorded["logits"].argmax(axis=-1).tolist() == reply.token_ids
 
-    stop = replies[0].token_ids[0]
     with compilations() as compiled:
-        dense.generate(IDS[0], record=record, edit=steering(3, -SHIFT), **GREEDY)
+        plain.generate(IDS[0], record=record, edit=steering(3, -SHIFT), **GREEDY)
     assert not compiled
-    short = dense.generate(IDS[0], record=Record("hidden", 0, [15, 3]), edit=steering(-2), stop_token_ids=[stop])
-    assert_close(short.recorded["hidden"][0], dense.probe(IDS, Record("hidden", 0, 3))["hidden"][0][0])
+    ending = {"stop_token_ids": replies[0].token_ids[:1], **GREEDY}
+    short = plain.generate(IDS[0], record=Record("hidden", 0, [15, 3]), edit=steering(-2), **ending)
+    assert_close(short.recorded["hidden"][0], plain.probe(IDS, Record("hidden", 0, 3))["hidden"][0][0])
 
 
-def test_an_edited_turn_leaves_no_trace_in_a_chat(dense):
-    chat = dense.chat(**GREEDY)
-    chat.send("One")
-    assert chat.send("Two", edit=steering(0)).cached_tokens == 0
-    after = chat.send("Three")
-    assert_close(np.array(after.logprobs), np.array(dense.generate(chat.messages[:-1], **GREEDY).logprobs))
+def test_an_edited_turn_leaves_no_trace_in_a_chat(plain):
+    chat, reused = plain.chat(max_new_tokens=1, logprobs=True), []
+    for edit in (None, None, steering(0), None):
+        chat.messages = []
+        reused.append(chat.send("One", edit=edit).cached_tokens > 0)
+    assert reused == [False, True, False, False]
 
 
-def test_bad_requests(dense):
+def test_bad_requests(plain):
     with pytest.raises(zoo.InputError, match="position 20 of hidden is outside the 20 tokens"):
-        dense.stream(IDS[0], record=Record("hidden", positions=20), **GREEDY)
+        plain.stream(IDS[0], record=Record("hidden", positions=20), **GREEDY)
     with pytest.raises(zoo.InputError, match="a job cannot record or edit"):
-        dense.generate_rows([{"id": 1, "prompt": "One"}], edit=steering(0))
+        plain.generate_rows([{"id": 1, "prompt": "One"}], edit=steering(0))

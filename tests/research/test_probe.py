@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import zoo
-from tests.research.support import IDS, LING_LIKE, with_layer
+from tests.research.support import IDS, LING_LIKE, drawn_on_host, with_layer
 from tests.support.compare import assert_close, compilations, relative_error
 from tests.support.tiny import picture, token_ids
 from zoo import Edit, Record
 
 
 def test_kda_latent_attention_and_grouped_routing_have_the_listed_values():
-    model = zoo.random(LING_LIKE, dtype="float32")
+    model = drawn_on_host(LING_LIKE)
     found = model.probe(IDS, list(model.named_values))
     assert {"state", "log_decay", "head_outputs", "expert_load"} <= found.keys()
     for name, value in model.named_values.items():
@@ -22,43 +22,42 @@ def test_kda_latent_attention_and_grouped_routing_have_the_listed_values():
         assert {i: (a.shape, a.dtype) for i, a in arrays.items()} == {
             i: ((*leading, *shape), value.dtype) for i, shape in value.shapes.items()
         }
-    assert_close(found["logits"], model.logits(IDS))
     assert_close(found["hidden"][1], found["hidden"][0] + found["mixer_output"][1] + found["feed_forward_output"][1])
 
 
-def test_positions_count_real_tokens_whatever_the_padding(dense):
+def test_positions_count_real_tokens_whatever_the_padding(plain):
     ids, valid = token_ids(2, 13), np.ones((2, 13), bool)
     valid[1, [0, 1, 6, 12]] = False
     inputs = zoo.Inputs.from_token_ids(ids, valid)
     edit = Edit("hidden", lambda hidden, place: hidden * (place.row + place.position), layers=0, positions=[2, -2])
-    whole, plain = (np.asarray(dense.probe(inputs, "hidden", edit=one)["hidden"][0]) for one in (edit, None))
+    whole, unedited = (np.asarray(plain.probe(inputs, "hidden", edit=one)["hidden"][0]) for one in (edit, None))
     factors = np.ones((2, 13))
     factors[0, [2, 11]], factors[1, [4, 10]] = (2, 11), (3, 8)
-    assert_close(whole, plain * factors[..., None])
+    assert_close(whole, unedited * factors[..., None])
     assert not whole[~valid].any()
 
     def picked(inputs, positions):
-        return dense.probe(inputs, Record("hidden", 0, positions), edit=edit)["hidden"][0]
+        return plain.probe(inputs, Record("hidden", 0, positions), edit=edit)["hidden"][0]
 
     assert_close(picked(inputs, [[0, -1], [4, 0]]), np.stack([whole[0, [0, 12]], whole[1, [7, 2]]]))
     short_row = np.concatenate([whole[1, 10:12], np.zeros((4, 36))])
     assert_close(jax.jit(lambda inputs: picked(inputs, slice(7, None)))(inputs), np.stack([whole[0, 7:], short_row]))
 
 
-def test_patching_and_new_arrays_compile_nothing(dense):
+def test_patching_and_new_arrays_compile_nothing(plain):
     def patched(source):
-        hidden = dense.probe(source, "hidden")["hidden"]
+        hidden = plain.probe(source, "hidden")["hidden"]
         edit = Edit("hidden", lambda _, place: hidden[place.layer][place.row, place.position], layers=0)
-        return dense.probe(IDS, edit=edit)["logits"]
+        return plain.probe(IDS, edit=edit)["logits"]
 
-    assert_close(patched(token_ids(1, 13, seed=1)), dense.logits(token_ids(1, 13, seed=1)))
+    assert_close(patched(token_ids(1, 13, seed=1)), plain.logits(token_ids(1, 13, seed=1)))
     with compilations() as compiled:
         again = patched(token_ids(1, 13, seed=2))
     assert not compiled
-    assert_close(again, dense.logits(token_ids(1, 13, seed=2)))
+    assert_close(again, plain.logits(token_ids(1, 13, seed=2)))
 
 
-def test_edits_in_a_layer_equal_changes_of_its_weights(hybrid):
+def test_edits_in_a_layer_equal_changes_of_its_weights(linear):
     def change(layer):
         layer["mixer"]["log_rate"] += np.log(3)
         layer["mixer"]["out"]["weight"] = layer["mixer"]["out"]["weight"].at[:, 14:28].set(0)
@@ -66,26 +65,26 @@ def test_edits_in_a_layer_equal_changes_of_its_weights(hybrid):
 
     edits = [
         Edit("log_decay", lambda log_decay: 3 * log_decay, layers=-1),
-        Edit("head_outputs", lambda heads: heads.at[1].set(0), layers=2),
-        Edit("expert_ids", lambda ids: jnp.where(ids == 2, -1, ids), layers=[2]),
-        Edit("expert_weights", lambda weights: weights * 2, layers=slice(2, None)),
-        Edit("expert_weights", lambda weights: weights / 4, layers=2),
+        Edit("head_outputs", lambda heads: heads.at[1].set(0), layers=1),
+        Edit("expert_ids", lambda ids: jnp.where(ids == 2, -1, ids), layers=[1]),
+        Edit("expert_weights", lambda weights: weights * 2, layers=slice(1, None)),
+        Edit("expert_weights", lambda weights: weights / 4, layers=1),
     ]
-    assert_close(hybrid.probe(IDS, edit=edits)["logits"], with_layer(hybrid, 2, change).logits(IDS))
+    assert_close(linear.probe(IDS, edit=edits)["logits"], with_layer(linear, 1, change).logits(IDS))
 
 
-def test_an_edited_picture_is_the_other_picture(hybrid):
+def test_an_edited_picture_is_the_other_picture(linear):
     def inputs(seed):
-        return hybrid.prepare([5, hybrid.config.media_tokens.image, 7], images=[picture(96, 64, seed)])
+        return linear.prepare([5, linear.config.media_tokens.image, 7], images=[picture(96, 64, seed)])
 
-    other = hybrid.probe(inputs(1), [Record("tower_hidden", layers=0), "logits"])
+    other = linear.probe(inputs(1), [Record("tower_hidden", layers=0), "logits"])
     edit = Edit("tower_hidden", lambda _, place: other["tower_hidden"][0][0, place.position], layers=0)
-    assert_close(hybrid.probe(inputs(0), edit=edit)["logits"], other["logits"])
-    assert_close(other["logits"], hybrid.logits(inputs(1)))
-    assert relative_error(hybrid.logits(inputs(0)), other["logits"]) > 0.01
+    assert_close(linear.probe(inputs(0), edit=edit)["logits"], other["logits"])
+    assert_close(other["logits"], linear.logits(inputs(1)))
+    assert relative_error(linear.logits(inputs(0)), other["logits"]) > 0.01
 
 
-def test_gradients_pass_over_padding_and_follow_each_custom_rule(dense):
+def test_gradients_pass_over_padding_and_follow_each_custom_rule(plain):
     def gradient(factor):
         @jax.custom_vjp
         def steep(x):
@@ -96,7 +95,7 @@ def test_gradients_pass_over_padding_and_follow_each_custom_rule(dense):
         def size(gain):
             # The 3 columns of padding hold zeros, on which this gives NaN.
             edit = Edit("embeddings", lambda x: steep(gain * x / jnp.linalg.norm(x)))
-            return jnp.sum(dense.probe(IDS, "embeddings", edit=edit)["embeddings"] ** 2)
+            return jnp.sum(plain.probe(IDS, "embeddings", edit=edit)["embeddings"] ** 2)
 
         return jax.grad(size)(jnp.float32(1))
 

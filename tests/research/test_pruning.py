@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import zoo
-from tests.research.support import IDS, LING_LIKE, without_experts
+from tests.research.support import IDS, LING_LIKE, drawn_on_host, with_blocks, without_experts
 from tests.support.compare import assert_close, relative_error
 from tests.support.fp8 import raw_tensors, write_fp8
 from tests.support.tiny import token_ids
@@ -30,12 +30,12 @@ def reopened(model, folder):
         return zoo.load(folder, dtype="float32")
 
 
-def test_use_adds_up_over_data_and_skips_padding(hybrid):
+def test_use_adds_up_over_data_and_skips_padding(linear):
     padded = zoo.Inputs.from_token_ids(IDS, np.arange(13)[None] >= 4)
-    use, other = hybrid.expert_use(iter([IDS[0], padded])), hybrid.expert_use([IDS[0], IDS[0, 4:]])
+    use, other = linear.expert_use(iter([IDS[0], padded])), linear.expert_use([IDS[0], IDS[0, 4:]])
     assert use.tokens == 22
     assert all(counts.sum() == 22 * 3 for counts in use.counts.values())
-    assert_close([weights.sum() for weights in use.weights.values()], [22] * 3)
+    assert_close([weights.sum() for weights in use.weights.values()], [22] * 2)
     assert_close((use.counts, use.weights), (other.counts, other.weights))
 
 
@@ -48,10 +48,11 @@ def test_choices():
     assert grouped.top(6) == grouped.covering(0.01) == {1: [2, 3, 6, 7, 10, 11]}
 
 
-def test_a_pruned_model_is_the_whole_one_with_experts_masked(hybrid, tmp_path):
+def test_a_pruned_model_is_the_whole_one_with_experts_masked(hybrid, linear, tmp_path):
     pruned = hybrid.prune_experts(KEPT)
-    assert_close(pruned.logits(IDS), hybrid.probe(IDS, edit=without_experts(KEPT))["logits"])
-    assert relative_error(pruned.logits(IDS), hybrid.logits(IDS)) > 0.01
+    logits = with_blocks(pruned, [0, 2]).logits(IDS)
+    assert_close(logits, linear.probe(IDS, edit=without_experts({0: KEPT[0], 1: KEPT[2]}))["logits"])
+    assert relative_error(logits, linear.logits(IDS)) > 0.01
     loaded = reopened(pruned, tmp_path / "once")
     assert_same_weights(loaded, pruned)
     assert loaded.tokenizer is not None
@@ -78,7 +79,7 @@ def test_quantised_banks(hybrid_folder, tmp_path, kind):
 def test_offloaded_experts_are_probed_and_come_to_the_device(hybrid, hybrid_folder):
     model = zoo.load(hybrid_folder, dtype="float32", cpu_expert_layers=1, disk_experts=True, expert_cache_size=4)
     assert_same_weights(model.prune_experts(KEPT), hybrid.prune_experts(KEPT))
-    use, expected = model.expert_use([IDS[0]]), hybrid.expert_use([IDS[0]])
+    use, expected = with_blocks(model, [0, 0]).expert_use([IDS[0]]), with_blocks(hybrid, [0, 0]).expert_use([IDS[0]])
     assert_close((use.counts, use.weights), (expected.counts, expected.weights))
 
 
@@ -87,7 +88,7 @@ def test_ling_needs_equal_counts_and_equal_groups(tmp_path):
     moe = dataclasses.replace(latent.feed_forward, shared=MlpConfig(8), shared_gated=False)
     blocks = BlockConfig(KdaConfig(3, 6), moe), BlockConfig(latent.mixer, moe)
     decoder = dataclasses.replace(LING_LIKE.decoder, blocks=blocks)
-    whole = zoo.random(dataclasses.replace(LING_LIKE, family="bailing_hybrid", decoder=decoder), dtype="float32")
+    whole = drawn_on_host(dataclasses.replace(LING_LIKE, family="bailing_hybrid", decoder=decoder))
     model, ids = reopened(whole, tmp_path / "whole"), [0, 3, 5, 4, 9, 11]
     with pytest.raises(zoo.ConfigError, match=r"bailing_hybrid model has one count.*cannot describe \[6, 12\]"):
         model.prune_experts({0: ids})
