@@ -116,7 +116,7 @@ def test_bad_choices(hybrid, kept, message):
 
 
 def test_bad_data(hybrid, dense):
-    for data, message in [("Hello", "a list of prompts"), ([], "no tokens"), ([IDS[0], token_ids(2, 3)], "item 1")]:
+    for data, message in [("Hello", "a list of prompts"), ([], "no tokens"), ([token_ids(2, 3)], "item 0")]:
         with pytest.raises(zoo.InputError, match=message):
             hybrid.expert_use(data)
     with pytest.raises(zoo.InputError, match="qwen3 model has no routed experts"):

@@ -36,7 +36,7 @@ class Controls(NamedTuple):
     repetition_penalty: jax.Array
     presence_penalty: jax.Array
     hook_arrays: list[jax.Array]
-    probe: Probe
+    probe: Probe | None = None
 
 
 class Variant(NamedTuple):
@@ -135,7 +135,7 @@ def burst(
 
     logits = jax.ShapeDtypeStruct(rows.in_reply.shape, jnp.float32)
     _, one = jax.eval_shape(functools.partial(_choose, variant), controls, rows, logits)
-    if any(site.wanted for site in controls.probe.values()):
+    if any(site.wanted for site in (controls.probe or {}).values()):
         one_step = functools.partial(probed_decode_step, config, params, cache, rows.history.lengths, rows.active)
         one = one._replace(recorded=jax.eval_shape(one_step, controls.probe)[2])
     blank = jax.tree.map(lambda leaf: jnp.full((LONGEST_BURST, *leaf.shape), -1).astype(leaf.dtype), one)

@@ -73,6 +73,8 @@ class Slots:
         steps = _LOCKSTEP_BURST if self._engine.spans_processes else steps
         steps = min(steps, self.cache.capacity - longest, *(row.guide.free_steps for row in rows if row.guide))
         controls = self._controls(quorum=max(len(rows) - (until_ended or len(rows)), 0) + 1)
+        if self._recording is not None:
+            controls = controls._replace(probe=self._recording.decode_probe)
         assert self._state is not None
         state = self._state._replace(active=jax.device_put(self._active()))
         self.cache, self._state, choices = self._engine.burst(self._variant, controls, self.cache, state, steps)
@@ -130,9 +132,7 @@ class Slots:
         permitted = None
         if (grammar := self._maker.grammar) is not None:
             permitted = permitted_tokens(grammar, [row.guide if row and row.running else None for row in self.rows])
-        probe = {} if self._recording is None else self._recording.decode_probe
-        values: Any = *jax.device_put((keys, budgets, permitted, np.int32(quorum))), *self._shared, probe
-        return loop.Controls(*values)
+        return loop.Controls(*jax.device_put((keys, budgets, permitted, np.int32(quorum))), *self._shared)
 
     def _history(self) -> History:
         """Of the prompts alone."""

@@ -88,7 +88,7 @@ def probed_decode_step(
     cache: Cache,
     token_ids: jax.Array,
     active: jax.Array | None,
-    probe: Probe,
+    probe: Probe | None,
     *,
     donate: bool = False,
 ) -> tuple[jax.Array, Cache, Recorded]:
