@@ -60,7 +60,7 @@ def test_steered_rows_keep_their_numbers_and_agree_with_scores(plain):
 
 
 def test_an_edited_turn_leaves_no_trace_in_a_chat(plain):
-    chat, reused = plain.chat(max_new_tokens=1, logprobs=True), []
+    chat, reused = plain.chat(max_new_tokens=1), []
     for edit in (None, None, steering(0), None):
         chat.messages = []
         reused.append(chat.send("One", edit=edit).cached_tokens > 0)

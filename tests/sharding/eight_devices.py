@@ -180,3 +180,12 @@ def test_the_default_mesh_and_bad_ones(on, folder):
             zoo.load(folder, mesh=mesh)
     with pytest.raises(zoo.InputError, match="do not go with a mesh"):
         zoo.load(folder, mesh="expert=8", disk_experts=True)
+
+
+def test_pruned_experts_are_padded_and_split_again(on, tmp_path):
+    kept = {0: [15, 2, 9, 4, 7], 1: [9, 0, 3]}
+    pruned = on("expert=8").prune_experts(kept)
+    assert [shard.data.shape[0] for shard in experts_of(pruned.params, 0)["down"].addressable_shards] == [1] * 8
+    pruned.save(tmp_path / "split")
+    on(None).prune_experts(kept).save(tmp_path / "whole")
+    assert raw_tensors(tmp_path / "split") == raw_tensors(tmp_path / "whole")
