@@ -16,6 +16,7 @@ from zoo.api.conversation import Conversation
 from zoo.api.dtypes import resolve_dtype
 from zoo.api.jobs import RunsJobs
 from zoo.api.options import positive_integer, prompt_options, split_options
+from zoo.api.research import LooksInside
 from zoo.api.residence import KnowsItsMemory
 from zoo.api.sight import SeesMedia
 from zoo.checkpoint.origin import Origin, layouts
@@ -43,7 +44,7 @@ from zoo.offload.options import Offload
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs):
+class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside):
     """Made by `zoo.load` or `zoo.random`. It holds no conversation state, so threads may share it.
 
     Methods that take `params` first are pure, and work inside a caller's `jit`, `scan`, `vmap` and `grad`.
@@ -107,7 +108,8 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs):
         order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
         for start in range(0, len(order), batch_size):
             group = order[start : start + batch_size]
-            run = Run(self._engine, [rows[index] for index in group], settings, keys=keys[group])
+            chosen = [rows[index] for index in group]
+            run = Run(self._engine, chosen, settings, keys=keys[group], numbers=group, count=len(rows))
             replies.update(zip(group, run.complete(), strict=True))
         return [replies[index] for index in range(len(rows))]
 
