@@ -80,7 +80,7 @@ def test_slots_stay_full_and_prefills_are_grouped(dense, bursts, monkeypatch):
 
 def test_refilling_a_slot_copies_no_cache(hybrid):
     many, few = hybrid.init_cache(32, 512), hybrid.init_cache(2, 256)
-    memory = slots._move_row.lower(many, 0, few, 0).compile().memory_analysis()
+    memory = slots._move_row.lower(hybrid.config.decoder, (many, ()), 0, (few, ()), 0).compile().memory_analysis()
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(many))
     assert memory.alias_size_in_bytes == size and memory.temp_size_in_bytes < size / 16
 
