@@ -16,6 +16,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from zoo.configs.decoder import MoeConfig
+from zoo.layers.adapted import Adapted
 from zoo.layers.kernels import expert_tiles, tpu
 from zoo.layers.kernels.dispatch import on_cpu, with_gradient_of
 from zoo.layers.linear import project
@@ -77,8 +78,13 @@ def apply_experts(
     most_choices = down.shape[0] * (2 if isinstance(down, Quantized) else 0.5)
     # A TPU would copy the weights that it gathers, and its kernel reads only the experts that are chosen.
     few = ids.size <= max(most_choices, ids.shape[1]) and not on_cpu() and not tpu.supports_experts(x, down)
-    apply = apply_per_token if few else apply_by_tiles
+    apply = apply_per_token if few and not _adapted(gate_up, down) else apply_by_tiles
     return apply(x.reshape(-1, x.shape[-1]), ids, weights, gate_up, down, limit).reshape(x.shape)
+
+
+def _adapted(*banks: object) -> bool:
+    """Only plain tiles apply low-rank updates."""
+    return any(isinstance(bank, Adapted) for bank in banks)
 
 
 def apply_per_token(
@@ -152,7 +158,7 @@ def apply_by_tiles(
     size = _tile_size(ids.size, experts)
     run = functools.partial(run_tiles, limit=limit)
     kernel: Any = expert_tiles if expert_tiles.supports(x, down) else tpu if tpu.supports_experts(x, down) else None
-    if kernel is not None:
+    if kernel is not None and not _adapted(gate_up, down):
         fast = functools.partial(kernel.run_tiles, limit=limit)
         size, run = max(size, kernel.SMALLEST_TILE), with_gradient_of(run, fast)  # type: ignore[assignment]
     # Without the barrier, XLA works each row's index out again for every element that it gathers.

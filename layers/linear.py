@@ -9,6 +9,7 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
+from zoo.layers.adapted import Adapted
 from zoo.layers.kernels.dispatch import cuda_generation, on_cpu
 from zoo.layers.mesh import by_rows, mesh_of
 from zoo.layers.quantized import Matrix, Quantized, Stacked, dense, row_products, take_rows
@@ -36,8 +37,13 @@ def contract(subscripts: str, left: jax.Array, right: jax.Array, out_dtype: DTyp
     return product.astype(out_dtype)
 
 
-def project(x: jax.Array, matrix: Matrix | Stacked, out_dtype: DTypeLike | None = None) -> jax.Array:
+def project(x: jax.Array, matrix: Matrix | Stacked | Adapted, out_dtype: DTypeLike | None = None) -> jax.Array:
     """[..., in] times the transpose of [out, in]."""
+    if isinstance(matrix, Adapted):
+        y = project(x, matrix.base, out_dtype)
+        for update in matrix.updates:
+            y += update.widened(project(project(x, update.a) * update.scale, update.b, out_dtype), y.shape[-1], -1)
+        return y
     if isinstance(matrix, Stacked):
         return jnp.concatenate([project(x, part, out_dtype) for part in matrix.parts], axis=-1)
     rows = x.reshape(-1, x.shape[-1])

@@ -85,6 +85,7 @@ def encode(config: VisionConfig, params: Params, patches: Patches) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(jax.checkpoint, static_argnums=(4, 5))  # A gradient then holds one block's activations at a time.
 def _run_block(
     block: VisionBlock, x: jax.Array, rotation: Rotation, valid: jax.Array, window: int | None, whole: bool
 ) -> jax.Array:
