@@ -16,6 +16,7 @@ from zoo.errors import (
 
 if TYPE_CHECKING:
     from zoo.api.conversation import Conversation
+    from zoo.api.finetuning import finetune
     from zoo.api.hybrids import hybrid
     from zoo.api.inspection import inspect
     from zoo.api.loading import load, random
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "load": "api.loading",
     "random": "api.loading",
+    "finetune": "api.finetuning",
     "inspect": "api.inspection",
     "Model": "api.model",
     "MemoryPlan": "api.memory",
@@ -92,6 +94,7 @@ __all__ = [
     "Vae",
     "Video",
     "ZooError",
+    "finetune",
     "hybrid",
     "inspect",
     "load",

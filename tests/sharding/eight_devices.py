@@ -3,19 +3,23 @@
 import dataclasses
 import functools
 import re
+import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import zoo
+from benchmarks.demo_accuracy import Quiz
 from tests.support.compare import assert_close, compilations
 from tests.support.fp8 import raw_tensors, write_fp8
 from tests.support.sharded import CONFIG, EXPERTS
 from tests.support.tiny import DENSE, picture, token_ids, write_checkpoint
+from tests.support.training import chat, stirred
 from zoo.configs.decoder import BlockConfig, KdaConfig, LatentAttentionConfig, MlpConfig
 from zoo.configs.rope import RopeConfig
 from zoo.layers.experts import Experts
@@ -80,6 +84,45 @@ def test_gradients_equal_one_device(on):
         for path, expected in on_one.items():
             assert_close(found[path][: len(expected)], expected)
             assert not found[path][len(expected) :].any()
+
+
+def test_the_trained_demo_is_right_on_a_mesh():
+    quiz = Quiz.unseen(6)
+    assert quiz.replies(zoo.load("demo", mesh=MESHES[0])) == quiz.answers
+
+
+@pytest.fixture(scope="module")
+def last_layer_on(tmp_path_factory):
+    """The first two meshes pad its ten experts to 12 and to 16."""
+    config = dataclasses.replace(CONFIG, decoder=dataclasses.replace(CONFIG.decoder, blocks=CONFIG.decoder.blocks[1:]))
+    with jax.default_device(jax.devices()[0]):
+        folder = write_checkpoint(config, tmp_path_factory.mktemp("layer"))
+    return functools.cache(lambda mesh: zoo.load(folder, mesh=mesh))
+
+
+def test_a_run_carries_on_on_another_mesh_and_on_one_device(last_layer_on, tmp_path):
+    rows = [{"messages": chat("?", word), "images": [picture(32, 64, len(word))]} for word in ("a", "be", "sea")]
+    # Adam would turn the rounding of a gradient that is about 0 into a whole step.
+    recipe = {"steps": 4, "batch_size": 2, "save_every": 2, "optimizer": optax.sgd(0.05, momentum=0.9)}
+
+    def weights_after(mesh, *removed):
+        for name in removed:
+            shutil.rmtree(tmp_path / name)
+        assert zoo.finetune(last_layer_on(mesh), rows, tmp_path, **recipe).mesh == last_layer_on(mesh).mesh
+        return zoo.load(tmp_path / "model", mesh="single").params
+
+    expected = weights_after(MESHES[0])
+    assert_close(weights_after(MESHES[1], "model"), expected, tolerance=0)
+    assert_close(weights_after("single", "model", "checkpoints/4"), expected)
+
+
+def test_adapters_on_a_mesh_equal_one_device(last_layer_on, tmp_path):
+    adapted = stirred(last_layer_on(MESHES[0]).with_lora(2, targets=["k_proj", "experts"]))
+    adapted.save_adapter(tmp_path)
+    merged = last_layer_on("single").with_adapter(tmp_path).merged()
+    assert_close(adapted.logits(IDS), merged.logits(IDS))
+    bank = np.asarray(experts_of(adapted.merged().params, 0)["down"])
+    assert_close(bank[: EXPERTS[1]], experts_of(merged.params, 0)["down"])
 
 
 @pytest.mark.parametrize("mesh", MESHES)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from zoo.api.adapters import TakesAdapters
 from zoo.api.backbone import TakesEmbeddings
 from zoo.api.conversation import Conversation
 from zoo.api.dtypes import resolve_dtype
@@ -41,10 +42,11 @@ from zoo.models.cache import Cache, empty_cache
 from zoo.models.explicit import steps_with_auto_axes, with_auto_axes
 from zoo.models.programs import ProgramCache
 from zoo.offload.options import Offload
+from zoo.training.lora import has_adapter
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside):
+class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside, TakesAdapters):
     """Made by `zoo.load` or `zoo.random`. It holds no conversation state, so threads may share it.
 
     Methods that take `params` first are pure, and work inside a caller's `jit`, `scan`, `vmap` and `grad`.
@@ -184,6 +186,10 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside):
         """Write a checkpoint with the names it was loaded from, or else its family's published ones."""
         if self.config.vision is not None and len(self.params) < 2:
             raise InputError("only a part of this model was loaded, and saving it would lose the rest")
+        if has_adapter(self.params):
+            raise InputError(
+                "this model has an adapter; use save_adapter for that alone, or merged().save for the whole"
+            )
         origin = self.origin or published_origin(self.config, self.dtype)
         write = write_together if self.mesh is not None and self.mesh.is_multi_process else write_checkpoint
         write(folder, origin, self._savable_params(), overwrite=overwrite, progress=progress)

@@ -30,6 +30,8 @@ SMALL_FILES = (
     "video_preprocessor_config.json",
     "processor_config.json",
 )
+# A checkpoint of the user's own with one of these names comes first.
+_SHIPPED = {name: Path(__file__).parents[1] / "demo" / "checkpoints" / name for name in ("demo", "demo-vae")}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_FILE = re.compile(rf"({_HUB_ID.pattern})/(.+)")
 _SAFE_SUFFIXES, _PICKLE_SUFFIXES = (".safetensors", ".sft"), (".ckpt", ".bin", ".pt", ".pth")
@@ -77,12 +79,15 @@ def open_source(
     revision: str | None = None,
     subfolder: str | None = None,
     files: Collection[str] = SMALL_FILES,
+    marker: str = "config.json",
 ) -> Source:
-    """Find a checkpoint, and fetch its `files` and its tensor index but no weights."""
+    """Find a checkpoint, which must have `marker`, and fetch its `files` and its tensor index but no weights."""
     if not isinstance(model, str | os.PathLike):
         raise CheckpointError(f"a model is a hub id or a folder, not {model!r}")
     name, subfolder = os.fspath(model), (subfolder or "").strip("/")
     local = Path(name).expanduser()
+    if isinstance(model, str) and name in _SHIPPED and not (local / subfolder / marker).is_file():
+        local = _SHIPPED[name]
     if local.is_dir():
         if revision is not None:
             raise CheckpointError(f"revision={revision!r} applies to hub repositories, but {name} is a local folder")
@@ -96,7 +101,11 @@ def open_source(
         source = Source(name, snapshot / subfolder, name, snapshot.name, subfolder)
     else:
         raise CheckpointError(f"{name} is neither a folder nor a hub id such as Qwen/Qwen3.5-0.8B")
-    if not (source.folder / "config.json").is_file():
+    if not (source.folder / marker).is_file():
+        if marker != "config.json":
+            raise CheckpointError(f"{PurePosixPath(name, subfolder)} has no {marker}")
+        if (source.folder / "adapter_config.json").is_file():
+            raise CheckpointError(f"{name} is an adapter; load its base model, and use with_adapter or --adapter")
         if gguf := min(source.folder.glob("*.gguf"), default=None):
             raise CheckpointError(f"{gguf} is {GGUF}")
         if source.repository is not None and name.lower().endswith("gguf"):

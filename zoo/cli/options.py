@@ -57,10 +57,11 @@ def load_language_model(args: argparse.Namespace) -> "zoo.Model":
     model = load_model(args)
     if not isinstance(model, zoo.Model):
         raise InputError(f"{args.model} is a VAE, not a language model; see `zoo vae`")
-    return model
+    return model if args.adapter is None else model.with_adapter(args.adapter)
 
 
 def add_generation_arguments(parser: argparse.ArgumentParser, *, stats: bool = True) -> None:
+    parser.add_argument("--adapter", help="a LoRA adapter in PEFT's format: a hub id or a folder")
     parser.add_argument("--system", help="a system message")
     parser.add_argument("--max-pixels", type=int, help="the largest area at which an image or frame is seen")
     if stats:

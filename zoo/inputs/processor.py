@@ -121,6 +121,11 @@ class Processor:
             if options.tools or options.template_options or options.enable_thinking:
                 raise InputError("tools, thinking and template options need a chat template, and none is in use")
             return self.tokenizer.encode(prompt, control_tokens=options.control_tokens, add_special_tokens=True)
+        return self.encode_turns(messages, options)
+
+    def encode_turns(self, messages: Sequence[Mapping[str, Any]], options: PromptOptions) -> list[int]:
+        """What `read_messages` gave, through the template. Each image or video is still one placeholder."""
+        assert self.tokenizer is not None and self.template is not None
         return encode_chat(
             self.tokenizer,
             self.template,

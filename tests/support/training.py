@@ -1,0 +1,24 @@
+"""Conversations and adapters for the tests of training."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from zoo.training import combine, partition
+
+
+def chat(*texts):
+    """The user and the assistant take turns."""
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def stirred(model, seed=0):
+    """A new adapter changes nothing, which would hide mistakes. A mesh's spare experts stay empty."""
+    trainable, frozen = partition(model.params)
+    rng = np.random.default_rng(seed)
+    for name in sorted(name for name in trainable if name.endswith(".b")):
+        b, a = trainable[name], np.asarray(trainable[name[:-1] + "a"])
+        noise = np.random.default_rng(rng.integers(2**32)).normal(0, 0.1, b.shape) * a.any((-2, -1), keepdims=True)
+        trainable[name] = jax.device_put(noise.astype(np.float32), b.sharding)
+    return dataclasses.replace(model, params=combine(trainable, frozen))

@@ -1,0 +1,110 @@
+"""A file of conversations, checked whole before training, and the order in which a run takes them."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from zoo.errors import InputError
+from zoo.inputs.processor import Processor, PromptOptions
+from zoo.inputs.sources import source_name
+from zoo.jobs.jsonl import Line, read_lines
+from zoo.jobs.media import JobProcessor
+from zoo.training.examples import Example, chat_example
+from zoo.training.recipe import Recipe
+
+Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+_MOST_REPORTED = 10
+
+
+class Dataset:
+    """Holds rows, and makes each example when it is due, so that pictures need not fit in memory.
+
+    `digest` is of what the model would see, so it is the same however the file was saved.
+    """
+
+    def __init__(self, data: Data, processor: Processor, recipe: Recipe, *, progress: bool | None = None) -> None:
+        name, root, lines = _open(data)
+        self._processor, self._recipe = JobProcessor(**vars(processor), root=root), recipe
+        self._rows: list[tuple[str, Any]] = []
+        problems, digest = [], hashlib.blake2b(digest_size=8)
+        hidden = None if progress is None else not progress
+        for place, line in tqdm(lines, desc="Checking examples", unit=" rows", leave=False, disable=hidden):
+            try:
+                if line.error is not None:
+                    raise InputError(line.error)
+                example = self._example(place, line.value)
+            except InputError as error:
+                problems.append(str(error))
+                continue
+            self._rows.append((place, line.value))
+            digest.update(example.prompt.fingerprints().tobytes() + example.learnt.tobytes())
+        if problems:
+            heading = f"{len(problems)} of the {len(problems) + len(self)} examples in {name} cannot be used:"
+            more = [f"and {len(problems) - _MOST_REPORTED} more"] if len(problems) > _MOST_REPORTED else []
+            raise InputError("\n  ".join([heading, *problems[:_MOST_REPORTED], *more]))
+        if not self._rows:
+            raise InputError(f"there are no examples in {name}")
+        self.digest = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def take(self, positions: range) -> list[Example]:
+        """From the endless series of epochs, each shuffled by the seed and its own number alone."""
+        indices = (_order(len(self), self._recipe.seed, at // len(self))[at % len(self)] for at in positions)
+        return [self._example(*self._rows[index]) for index in indices]
+
+    def _example(self, place: str, row: Any) -> Example:
+        budget = {"max_pixels": self._recipe.max_pixels}
+        try:
+            messages = _messages(row)
+            options = PromptOptions(tools=row.get("tools") or None, image_options=budget, video_options=budget)
+            example = chat_example(
+                self._processor, messages, options, images=row.get("images"), videos=row.get("videos")
+            )
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+        if len(example) > self._recipe.max_length:
+            raise InputError(
+                f"{place}: {len(example)} tokens are more than max_length, {self._recipe.max_length}; "
+                f"shorten it, or raise max_length{' or lower max_pixels' if example.prompt.pictures else ''}"
+            )
+        return example
+
+
+def _open(data: Data) -> tuple[str, str, Iterable[tuple[str, Line]]]:
+    """The data's name, the folder that its media are relative to, and each row with its place."""
+    if isinstance(data, str | os.PathLike):
+        location = os.fsdecode(data)
+        root = os.path.dirname(os.path.expanduser(location))
+        return source_name(location, "file"), root, ((f"line {line.number}", line) for line in read_lines(location))
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise InputError(f"the data must be a JSON Lines file or a list of rows, not {type(data).__name__}")
+    return "the data", "", ((f"row {index}", Line(index, row)) for index, row in enumerate(data))
+
+
+def _messages(row: Any) -> Any:
+    if not isinstance(row, Mapping):
+        raise InputError(f"a row must be an object with messages, not {type(row).__name__}")
+    given = {key for key, value in row.items() if value is not None}
+    # Passing over these would train the model to answer without what it was meant to see.
+    for key, remedy in (("image", '"images"'), ("video", '"videos"'), ("system", "a system message")):
+        if key in given and f"{key}s" not in given:
+            raise InputError(f'"{key}" is not read; use {remedy}')
+    if "messages" in given:
+        return row["messages"]
+    if not given >= {"prompt", "completion"}:
+        found = ", ".join(sorted(map(str, given))) or "nothing"
+        raise InputError(f'a row needs "messages", or "prompt" and "completion", and this one has {found}')
+    pairs = ("user", row["prompt"]), ("assistant", row["completion"])
+    return [{"role": role, "content": content} for role, content in pairs]
+
+
+@functools.lru_cache(maxsize=2)
+def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)

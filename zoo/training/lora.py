@@ -1,0 +1,131 @@
+"""Where a model takes low-rank updates, and adding, finding and merging them."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from zoo.configs.model import ModelConfig
+from zoo.errors import InputError
+from zoo.families.registry import family_of
+from zoo.layers.adapted import Adapted, LowRank
+from zoo.layers.linear import contract
+from zoo.layers.quantized import Quantized, Stacked, dense
+from zoo.layers.weights import Params, Path, leaves_of, nest, shape_of
+from zoo.models.offloaded import offloaded_experts
+from zoo.models.placing import distribute, mesh_of_params, replicated
+from zoo.training.trainable import matching
+
+ALL_LINEAR = "all-linear"
+
+
+class Site(NamedTuple):
+    """A projection that transformers has as one module: these `rows` of the matrix at `path`, for each expert."""
+
+    path: Path
+    rows: range
+    columns: int
+    experts: int | None = None
+
+
+def sites_of(config: ModelConfig, params: Params) -> dict[str, Site]:
+    """By the names that transformers gives them in memory, which are PEFT's."""
+    table, sites = family_of(config).name_table(config, {}), {}
+    for path, entries in table.entries.items():
+        if path[0] not in params or not table.weights[path].quantizable or path[1] in ("embedding", "head"):
+            continue
+        *experts, rows, columns = shape_of(table.weights[path])
+        if experts:
+            module = entries[0].name.partition(".experts.")[0]
+            sites[f"{module}.experts.{path[-1]}_proj"] = Site(path, range(rows), columns, *experts)
+        else:
+            plain = [entry for entry in entries if entry.shape == (len(entry.rows), columns)]
+            sites |= {entry.name.removesuffix(".weight"): Site(path, entry.rows, columns) for entry in plain}
+    layers = "model.language_model.layers." if config.vision else "model.layers."
+    return {
+        re.sub(
+            r"^(model\.)?visual\.", "model.visual.", re.sub(r"^model\.(language_model\.)?layers\.", layers, name)
+        ): site
+        for name, site in sites.items()
+    }
+
+
+def new_updates(
+    sites: Mapping[str, Site], targets: str | Sequence[str], rank: int, alpha: float, seed: int
+) -> dict[str, LowRank]:
+    """They change nothing yet, since each `b` is zero. Routed experts match only patterns that say "experts"."""
+    chosen: set[str] = set()
+    for pattern in [targets] if isinstance(targets, str) else targets:
+        names = [name for name, site in sites.items() if site.experts is None or "experts" in pattern]
+        if pattern == ALL_LINEAR:
+            chosen |= {name for name in names if sites[name].path[0] == "decoder"}
+        else:
+            chosen |= matching(names, pattern, "projection")
+    if not chosen:
+        raise InputError(f"the targets {targets!r} name no projection of this model")
+    rng, updates = np.random.default_rng(seed), {}
+    for name in sorted(chosen):
+        _, rows, columns, experts = sites[name]
+        each = () if experts is None else (experts,)
+        a = (2 * rng.random((*each, rank, columns), np.float32) - 1) * np.float32(columns**-0.5)
+        updates[name] = LowRank(a, np.zeros((*each, len(rows), rank), np.float32), rows.start, alpha / rank)
+    return updates
+
+
+def attach(params: Params, sites: Mapping[str, Site], updates: Mapping[str, LowRank]) -> Params:
+    """`params` with these updates, which are on the host, beside their matrices."""
+    if has_adapter(params):
+        raise InputError("this model has an adapter already; start from the base model, or from model.merged()")
+    if offloaded_experts(params.get("decoder", {})) and any(sites[name].experts for name in updates):
+        raise InputError("offloaded experts take no adapter; merge it and save, then offload the result")
+    leaves, mesh = dict(leaves_of(params)), mesh_of_params(params)
+
+    def placed(update: LowRank, axis: str | None) -> LowRank:
+        return jax.tree.map(lambda part: jnp.asarray(part) if mesh is None else distribute(mesh, axis, part), update)
+
+    for name in sorted(updates, key=lambda name: updates[name].start):
+        leaf = leaves[sites[name].path]
+        held = leaf if isinstance(leaf, Adapted) else Adapted(leaf, ())
+        update = placed(updates[name], "expert" if sites[name].experts else None)
+        leaves[sites[name].path] = Adapted(held.base, (*held.updates, update))
+    return nest(leaves)
+
+
+def updates_in(params: Params, sites: Mapping[str, Site]) -> dict[str, LowRank]:
+    """What `attach` was given, as it is now."""
+    leaves, mesh, found = dict(leaves_of(params)), mesh_of_params(params), {}
+    for name, site in sites.items():
+        for update in getattr(leaves.get(site.path), "updates", ()):
+            if update.start == site.rows.start:
+                a, b = jax.device_get(replicated((update.a, update.b), mesh))
+                # A mesh may have padded the experts.
+                found[name] = dataclasses.replace(update, a=a[: site.experts], b=b[: site.experts])
+    return found
+
+
+def has_adapter(params: Params) -> bool:
+    return any(isinstance(leaf, Adapted) for _, leaf in leaves_of(params))
+
+
+def merge(params: Params) -> Params:
+    """Plain arrays throughout. Quantised matrices are widened, since rounding again would lose most of an update."""
+
+    def plain(leaf: Any) -> Any:
+        if not isinstance(leaf, Adapted | Quantized | Stacked):
+            return leaf
+        return jax.device_put(_merged(leaf), jax.tree.leaves(leaf)[0].sharding)
+
+    return nest({path: plain(leaf) for path, leaf in leaves_of(params)})
+
+
+@jax.jit
+def _merged(leaf: Adapted | Quantized | Stacked) -> jax.Array:
+    base, updates = (leaf.base, leaf.updates) if isinstance(leaf, Adapted) else (leaf, ())
+    whole = jnp.concatenate([dense(part, jnp.float32) for part in getattr(base, "parts", [base])])
+    for update in updates:
+        whole += update.widened(update.scale * contract("...or,...ri->...oi", update.b, update.a), leaf.shape[-2], -2)
+    return whole.astype(leaf.dtype)

@@ -1,0 +1,141 @@
+"""The next-token loss and the routers' balancing loss."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from zoo.configs.decoder import DecoderConfig, MoeConfig
+from zoo.configs.model import ModelConfig
+from zoo.layers.kernels.dispatch import on_cpu
+from zoo.layers.weights import Params
+from zoo.models import decoder, tower
+from zoo.models.probe import Probe, Recorded, Site, column_positions
+from zoo.models.programs import SHARED_PROGRAMS, Programs
+from zoo.training.batch import Batch
+
+# Logits held at once: 64 MB on a CPU and 512 MB elsewhere, in float32.
+_CPU_LOGITS, _ACCELERATOR_LOGITS = 2**24, 2**27
+# Small pictures go through the tower side by side, up to this many patches.
+_PATCHES_TOGETHER = 2048
+
+
+class Losses(NamedTuple):
+    """Float32 scalars. `cross_entropy` is the mean over `tokens`, the sum of the weights of those predicted."""
+
+    cross_entropy: jax.Array
+    balance: jax.Array
+    tokens: jax.Array
+
+
+class _Rematerialized(Programs):
+    """A gradient keeps each program's inputs alone, and works the rest out again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._checkpointed = functools.cache(lambda function, static: jax.checkpoint(function, static_argnums=static))
+
+    def jit(
+        self, function: Callable[..., Any], *, static: tuple[int, ...] = (), donated: tuple[str, ...] = ()
+    ) -> Callable[..., Any]:
+        return super().jit(self._checkpointed(function, static), static=static)
+
+
+_REMATERIALIZED = _Rematerialized()
+
+
+def losses(config: ModelConfig, params: Params, batch: Batch, *, remat: bool = True) -> Losses:
+    """Pure and differentiable. With `remat` a gradient holds one layer's activations at a time."""
+    embeddings, *additions = _streams(config, params, batch)
+    result = decoder.forward(
+        config.decoder,
+        params["decoder"],
+        embeddings,
+        batch.positions,
+        batch.valid,
+        additions=additions,
+        probe=_router_probe(config.decoder, batch.valid),
+        programs=_REMATERIALIZED if remat else SHARED_PROGRAMS,
+    )
+    weights = predicted_weights(batch)
+    total = cross_entropy(params["decoder"], result.hidden[:, :-1], batch.token_ids[:, 1:], weights)
+    balance = balance_loss(config.decoder, result.recorded, batch.valid)
+    return Losses(total / jnp.where(weights.any(), weights.sum(), 1), balance, weights.sum())
+
+
+def predicted_weights(batch: Batch) -> jax.Array:
+    """[..., batch, length - 1]: the weight of each token that follows a real one."""
+    return jnp.where(batch.valid[..., :-1] & batch.valid[..., 1:], batch.weights[..., 1:], 0)
+
+
+def cross_entropy(
+    params: Params, hidden: jax.Array, targets: jax.Array, weights: jax.Array, *, most_logits: int | None = None
+) -> jax.Array:
+    """The weighted sum over hidden [batch, length, width], a few columns at a time, in the gradient too."""
+    batch, length = targets.shape
+    vocab = params["head" if "head" in params else "embedding"]["weight"].shape[0]
+    most_logits = most_logits or (_CPU_LOGITS if on_cpu() else _ACCELERATOR_LOGITS)
+    count = max(min(-(-batch * length * vocab // most_logits), length), 1)
+
+    def run_sum(run: tuple[jax.Array, ...]) -> jax.Array:
+        hidden, targets, weights = run
+        logits = decoder.head(params, hidden, whole=False)
+        # A masked sum, not a gather, so that a vocabulary split over devices stays split.
+        chosen = jnp.sum(jnp.where(targets[..., None] == jnp.arange(vocab), logits, 0), axis=-1)
+        return jnp.sum((jax.nn.logsumexp(logits, axis=-1) - chosen) * weights)
+
+    def in_runs(array: jax.Array) -> jax.Array:
+        padded = jnp.pad(array, [(0, -length % count if axis == 1 else 0) for axis in range(array.ndim)])
+        return padded.reshape(batch, count, -1, *array.shape[2:]).swapaxes(0, 1)
+
+    if count == 1:
+        return run_sum((hidden, targets, weights))
+    return lax.map(jax.checkpoint(run_sum), tuple(map(in_runs, (hidden, targets, weights)))).sum()
+
+
+def balance_loss(config: DecoderConfig, recorded: Recorded, valid: jax.Array) -> jax.Array:
+    """Experts times the sum over them of (share of tokens) x (mean probability): top k if the load is even.
+
+    As in transformers, both are averaged over layers before they are multiplied; here, over those of one size.
+    """
+    share = valid / jnp.maximum(valid.sum(), 1)
+    by_size, routed = collections.defaultdict(list), _routed_layers(config)
+    for index, moe in routed.items():
+        logits = recorded["router_logits", index]
+        scores = jax.nn.log_sigmoid(logits) if moe.grouped else logits
+        chosen = jnp.any(recorded["expert_ids", index][..., None] == jnp.arange(moe.experts), axis=-2)
+        by_size[moe.experts].append(jnp.sum(jnp.stack([chosen, jax.nn.softmax(scores)]) * share[..., None], (1, 2)))
+    total = jnp.zeros(())
+    for experts, layers in by_size.items():
+        load, probability = jnp.mean(jnp.stack(layers), axis=0)
+        total += experts * jnp.sum(load * probability) * len(layers) / len(routed)
+    return total
+
+
+def _routed_layers(config: DecoderConfig) -> dict[int, MoeConfig]:
+    return {i: block.feed_forward for i, block in enumerate(config.blocks) if isinstance(block.feed_forward, MoeConfig)}
+
+
+def _router_probe(config: DecoderConfig, valid: jax.Array) -> Probe:
+    columns, names = column_positions(valid), ("router_logits", "expert_ids")
+    return {(name, index): Site((), {name: columns}) for index in _routed_layers(config) for name in names}
+
+
+def _streams(config: ModelConfig, params: Params, batch: Batch) -> list[jax.Array]:
+    """The embeddings with the pictures in place, and then any deepstack additions, each [batch, length, width]."""
+    text = decoder.embed(params["decoder"], batch.token_ids)
+    if batch.pictures is None:
+        return [text]
+    encode = functools.partial(tower.encode, config.vision, params["tower"])
+    count, patches = jnp.shape(batch.pictures.valid)
+    if count * patches <= _PATCHES_TOGETHER:
+        features = jax.vmap(encode)(batch.pictures)
+    else:
+        features = lax.map(encode, batch.pictures)
+    pooled = features.swapaxes(0, 1).reshape(features.shape[1], -1, features.shape[-1])
+    placed = jnp.take(pooled, batch.sources, axis=1, mode="clip")
+    return [jnp.where(batch.sources[..., None] >= 0, new, 0 if index else text) for index, new in enumerate(placed)]

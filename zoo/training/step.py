@@ -1,0 +1,100 @@
+"""One step of any optax optimiser, as a pure function."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from zoo.configs.model import ModelConfig
+from zoo.layers.weights import Params
+from zoo.training.batch import Batch
+from zoo.training.loss import losses, predicted_weights
+from zoo.training.trainable import Trainable, combine
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class TrainState:
+    """All that a step changes."""
+
+    step: jax.Array
+    trainable: Trainable
+    optimizer: Any
+
+    @classmethod
+    def start(cls, trainable: Trainable, optimizer: optax.GradientTransformation) -> "TrainState":
+        return cls(jnp.zeros((), jnp.int32), trainable, optimizer.init(trainable))
+
+
+class Metrics(NamedTuple):
+    """Scalars. `loss` is `cross_entropy` plus the weighted `balance`; a step that is not `finite` changed nothing."""
+
+    loss: jax.Array
+    cross_entropy: jax.Array
+    balance: jax.Array
+    tokens: jax.Array
+    gradient_norm: jax.Array
+    finite: jax.Array
+
+
+def gradients(
+    config: ModelConfig,
+    trainable: Trainable,
+    frozen: Params,
+    batches: Batch | Sequence[Batch],
+    *,
+    balance_weight: float = 0.0,
+    remat: bool = True,
+    loss_scale: float = 1.0,
+) -> tuple[Trainable, Metrics]:
+    """Of the mean loss over all tokens. Several batches of one shape run in turn, and their gradients add up.
+
+    The backward pass runs on the loss times `loss_scale`, which keeps small gradients within float16's range.
+    """
+    batches = [batches] if isinstance(batches, Batch) else batches
+    stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *batches)
+    tokens = predicted_weights(stacked).sum()
+
+    @functools.partial(jax.grad, has_aux=True)
+    def gradient(trainable: Trainable, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        own = losses(config, combine(trainable, frozen), batch, remat=remat)
+        terms = jnp.stack([own.cross_entropy, own.balance]) * own.tokens / jnp.where(tokens > 0, tokens, 1)
+        return loss_scale * (terms[0] + balance_weight * terms[1]), terms
+
+    def accumulate(sums: Any, batch: Batch) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, sums, gradient(trainable, batch)), None
+
+    if len(batches) == 1:
+        total, terms = gradient(trainable, batches[0])
+    else:
+        (total, terms), _ = lax.scan(accumulate, (jax.tree.map(jnp.zeros_like, trainable), jnp.zeros(2)), stacked)
+    total = jax.tree.map(lambda part: part / loss_scale, total)
+    loss, norm = terms[0] + balance_weight * terms[1], optax.tree.norm(total)
+    return total, Metrics(loss, terms[0], terms[1], tokens, norm, jnp.isfinite(loss) & jnp.isfinite(norm))
+
+
+def train_step(
+    config: ModelConfig,
+    optimizer: optax.GradientTransformation,
+    state: TrainState,
+    frozen: Params,
+    batches: Batch | Sequence[Batch],
+    *,
+    balance_weight: float = 0.0,
+    remat: bool = True,
+    loss_scale: float = 1.0,
+) -> tuple[TrainState, Metrics]:
+    """Apply `gradients`. Bind the first two arguments and any options, and `jax.jit` the rest."""
+    total, metrics = gradients(
+        config, state.trainable, frozen, batches, balance_weight=balance_weight, remat=remat, loss_scale=loss_scale
+    )
+    updates, optimizer_state = optimizer.update(total, state.optimizer, state.trainable)
+    stepped = TrainState(state.step + 1, optax.apply_updates(state.trainable, updates), optimizer_state)
+    finite = metrics.finite & jnp.isfinite(optax.tree.norm(updates))
+    # Chosen here, because a caller that donates the state has no old one to go back to.
+    return jax.tree.map(functools.partial(jnp.where, finite), stepped, state), metrics._replace(finite=finite)

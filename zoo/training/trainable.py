@@ -1,0 +1,73 @@
+"""Splitting `params` into the weights that train and the rest."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from zoo.errors import InputError
+from zoo.layers.adapted import Adapted
+from zoo.layers.quantized import Quantized
+from zoo.layers.weights import Params, leaves_of
+from zoo.models.offloaded import offloaded_experts
+
+Trainable = dict[str, jax.Array]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Hole:
+    """Where the trainable weight `name` belongs, and in which type."""
+
+    name: str
+    dtype: jnp.dtype
+
+
+def matching(names: Sequence[str], patterns: str | Sequence[str], what: str) -> set[str]:
+    """The dotted names in which a pattern matches whole steps: "tower", "blocks.0.mixer", "*_norm"."""
+    found: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        matched = {name for name in names if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        if not matched:
+            some = ", ".join(names[:: max(len(names) // 4, 1)])
+            raise InputError(f"the pattern {pattern!r} matches no {what}; their names are like {some}")
+        found |= matched
+    return found
+
+
+def partition(params: Params, *, freeze: str | Sequence[str] = ()) -> tuple[Trainable, Params]:
+    """Float32 copies of the weights that train, by dotted name, and `params` with a `Hole` for each.
+
+    A model with adapters trains those alone. Otherwise every weight trains, and none of those may be quantised.
+    """
+    if offloaded_experts(params.get("decoder", {})):
+        raise InputError("offloaded experts have no gradient; load the model without them, and with quantize= instead")
+    leaves, structure = jax.tree.flatten_with_path(params, is_leaf=lambda node: isinstance(node, Quantized))
+    named = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+    # This bias only sways a choice, so it has no gradient, and weight decay would wear it away.
+    wanted = {name for name in named if not name.endswith(".choice_bias")}
+    if any(isinstance(leaf, Adapted) for _, leaf in leaves_of(params)):
+        wanted = {name for name in wanted if ".updates." in name}
+    wanted -= matching(list(named), freeze, "weight")
+    if not wanted:
+        raise InputError(f"freezing {freeze!r} leaves nothing to train")
+    if rounded := sorted(name for name in wanted if isinstance(named[name], Quantized)):
+        raise InputError(
+            f"{rounded[0]} is quantised, and cannot train; "
+            "train a LoRA adapter over it (with_lora, --lora-rank), or load the model without quantising"
+        )
+    trainable = {name: jnp.array(leaf, jnp.float32, copy=True) for name, leaf in named.items() if name in wanted}
+    rest = [Hole(name, leaf.dtype) if name in wanted else leaf for name, leaf in named.items()]
+    return trainable, jax.tree.unflatten(structure, rest)
+
+
+def combine(trainable: Trainable, frozen: Params) -> Params:
+    """The inverse of `partition`."""
+
+    def fill(node: Any) -> Any:
+        return trainable[node.name].astype(node.dtype) if isinstance(node, Hole) else node
+
+    return jax.tree.map(fill, frozen, is_leaf=lambda node: isinstance(node, Hole))
