@@ -87,14 +87,15 @@ def _answering_params(model: "zoo.Model") -> Params:
 
 
 def train_vae(folder: Path) -> None:
-    vae, rng = zoo.random(blank.VAE, dtype="float32"), scene_stream("training", 3)
+    vae, rng = zoo.random(blank.VAE, dtype="float32"), scene_stream("training", 2)
 
     def pictures(count: int) -> np.ndarray:
         return np.stack([random_scene(rng).picture() for _ in range(count)]).astype(np.float32) / 127.5 - 1
 
-    def loss(params: Params, pixels: jax.Array, seed: int) -> jax.Array:
+    def loss(params: Params, pixels: jax.Array, step: int) -> jax.Array:
         posterior = vae.posterior_fn(params, pixels, raw=True)
-        error = jnp.mean((vae.decode_fn(params, posterior.sample(jax.random.key(seed)), raw=True) - pixels) ** 2)
+        latents = posterior.sample(jax.random.fold_in(jax.random.key(0), step))
+        error = jnp.mean((vae.decode_fn(params, latents, raw=True) - pixels) ** 2)
         divergence = jnp.mean(posterior.mean**2 + jnp.exp(posterior.log_variance) - posterior.log_variance - 1) / 2
         return error + _KL_WEIGHT * divergence
 
