@@ -24,6 +24,19 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    import jax
+
+    # These models run in milliseconds, so the wait is all compiling.
+    option = "jax_disable_most_optimizations"
+    before = jax.config.values[option]
+    jax.config.update(option, True)
+    try:
+        _show(args)
+    finally:
+        jax.config.update(option, before)
+
+
+def _show(args: argparse.Namespace) -> None:
     import numpy as np
     from PIL import Image
 
