@@ -132,3 +132,8 @@ def test_a_full_disk_leaves_the_old_checkpoint(original, tmp_path, monkeypatch):
 def test_a_config_that_its_family_cannot_spell_is_refused(tmp_path):
     with pytest.raises(zoo.ConfigError, match="cannot describe"):
         zoo.random(dataclasses.replace(DENSE, family="qwen2")).save(tmp_path / "out")
+
+
+def test_weights_are_as_readable_as_any_new_file(original, tmp_path):
+    (tmp_path / "plain").touch()
+    assert (original / "model.safetensors").stat().st_mode == (tmp_path / "plain").stat().st_mode

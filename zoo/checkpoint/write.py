@@ -75,6 +75,8 @@ def _write_shards(
 
     def flush() -> None:
         save_file(pending, folder / str(len(shards)), metadata={"format": "pt", FORMAT_KEY: str(FORMAT_VERSION)})
+        # The library writes a private file, which others on a shared disk could not load.
+        shutil.copymode(folder / "config.json", folder / str(len(shards)))
         shards.append(list(pending))
         pending.clear()
 
