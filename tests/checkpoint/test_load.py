@@ -182,7 +182,7 @@ def test_the_host_holds_about_one_tensor(tmp_path, monkeypatch, capsys):
     zoo.random(dataclasses.replace(DENSE, decoder=decoder), dtype="float32").save(tmp_path / "wide")
     sizes = [tensor.nbytes for tensor in read_tensors(tmp_path / "wide").values()]
     # A CPU device may adopt the host's buffer, where any other copies it.
-    monkeypatch.setattr(jax, "device_put", lambda host: jax.numpy.zeros(()))
+    monkeypatch.setattr(jax, "device_put", lambda host, device: jax.numpy.zeros(()))
     zoo.load(tmp_path / "wide")
     tracemalloc.start()
     zoo.load(tmp_path / "wide", dtype="float32", progress=True)
