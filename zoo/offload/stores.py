@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import SingleDeviceSharding
 
 from zoo.checkpoint.read import WeightReader
 from zoo.errors import InputError
@@ -70,7 +69,8 @@ class PinnedStore:
     def __init__(self, disk: DiskStore, layout: Params, device: Any) -> None:
         if "pinned_host" not in {memory.kind for memory in device.addressable_memories()}:
             raise InputError(f"pin_experts needs pinned host memory, which {device.device_kind} does not offer")
-        self._layout, self._device = layout, SingleDeviceSharding(device, memory_kind="device")
+        # From an array, since JAX's versions have no constructor for this sharding in common.
+        self._layout, self._device = layout, jax.device_put(np.uint8(0), device).sharding.with_memory_kind("device")
         pinned, experts = self._device.with_memory_kind("pinned_host"), range(layout["down"].shape[0])
         step = max(self._BYTES_AT_ONCE * len(experts) // bytes_of(layout), 1)
         self._rows: list[jax.Array] = []
