@@ -154,6 +154,11 @@ class DecoderConfig:
     head_token_ids: tuple[int, ...] | None = field(default=None, repr=False)
 
     @property
+    def routed(self) -> list[MoeConfig]:
+        """The feed-forwards of the layers that have experts."""
+        return [block.feed_forward for block in self.blocks if isinstance(block.feed_forward, MoeConfig)]
+
+    @property
     def head_rows(self) -> int:
         return self.vocab_size if self.head_token_ids is None else len(self.head_token_ids)
 

@@ -18,7 +18,6 @@ from zoo.checkpoint.names import NameTable
 from zoo.checkpoint.shards import Listing, list_tensors
 from zoo.checkpoint.source import Source, open_file, open_source
 from zoo.checkpoint.tensors import read_header
-from zoo.configs.decoder import MoeConfig
 from zoo.configs.fields import Fields, parse_json
 from zoo.configs.overrides import apply_overrides
 from zoo.configs.quantization import read_fp8_format
@@ -103,8 +102,7 @@ def inspect(
     placement = request.placement(config, table)
     plan, held = request.plan(config, placement), list(placement.layouts().values())
     one, two = (cache_bytes(config.decoder, 1, capacity, held_in) for capacity in (1, 2))
-    routed = [block.feed_forward for block in config.decoder.blocks if isinstance(block.feed_forward, MoeConfig)]
-    idle = sum((moe.experts - moe.top_k) * 3 * moe.width * config.decoder.width for moe in routed)
+    idle = sum((moe.experts - moe.top_k) * 3 * moe.width * config.decoder.width for moe in config.decoder.routed)
     return dataclasses.replace(
         report,
         weight_bytes=bytes_of(held),

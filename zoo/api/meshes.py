@@ -8,14 +8,14 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from zoo.configs.decoder import DecoderConfig, MoeConfig
+from zoo.configs.decoder import DecoderConfig
 from zoo.errors import InputError
 from zoo.layers.mesh import AXES, EXPERT, TENSOR
 from zoo.models.explicit import as_auto
 
 
 def default_axis(config: DecoderConfig) -> str:
-    return EXPERT if any(isinstance(block.feed_forward, MoeConfig) for block in config.blocks) else TENSOR
+    return EXPERT if config.routed else TENSOR
 
 
 def resolve_mesh(mesh: Mesh | str | None, axis: str) -> Mesh | None:

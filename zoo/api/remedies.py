@@ -72,10 +72,10 @@ def _encodings(placement: Placement) -> Iterator[tuple[dict[str, Any], Placement
 
 def _offloads(placement: Placement) -> Iterable[list[dict[str, Any]]]:
     """Each way to offload, from its lightest setting on."""
-    routed = [block.feed_forward for block in placement.config.blocks if hasattr(block.feed_forward, "top_k")]
+    routed = placement.config.routed
     if not routed:
         return []
-    least, most = (max(getattr(moe, name) for moe in routed) for name in ("top_k", "experts"))
+    least, most = max(moe.top_k for moe in routed), max(moe.experts for moe in routed)
     sizes = [*(most >> bits for bits in range(1, most.bit_length()) if most >> bits > least), least]
     pinned, on_disk = (
         [{"disk_experts": True, **pinning, "expert_cache_size": size} for size in sizes]

@@ -25,7 +25,7 @@ class Offload:
         for name in ("pin_experts", "expert_cache_size", "disk_expert_read_threads"):
             if not self.disk_experts and getattr(self, name) != getattr(Offload, name):
                 raise InputError(f"{name} applies only with disk_experts=True")
-        routed = [block.feed_forward for block in config.blocks if isinstance(block.feed_forward, MoeConfig)]
+        routed = config.routed
         if not routed and self != Offload():
             raise InputError("cpu_expert_layers and disk_experts move routed experts, and this model has none")
         if self.expert_cache_size is not None:
