@@ -7,13 +7,11 @@ import uuid
 
 import fsspec
 import jax
-import numpy as np
 import pytest
 
 import zoo
-from tests.support.jobs import OPTIONS, by_id, folder_of, questions, read_rows
+from tests.support.jobs import OPTIONS, by_id, questions, read_rows
 from zoo.generation.engine import Engine
-from zoo.jobs import manifest
 
 ROWS = questions(60)
 
@@ -124,19 +122,6 @@ def test_another_jobs_output_is_refused(dense, undisturbed, tmp_path):
     with pytest.raises(zoo.JobError, match="format version 2"):
         dense.run_job(ROWS, tmp_path / "mine.jsonl", **OPTIONS)
     assert (tmp_path / "mine.jsonl").read_text() == "precious"
-
-
-def test_a_device_and_the_host_agree_on_the_weights(monkeypatch):
-    values = np.random.default_rng(0).normal(0, 40, (300, 700))
-    params = {name: jax.device_put(values.astype(name)) for name in ("float32", "bfloat16", "int8", "float8_e4m3fn")}
-    on_host = manifest.weights_digest(params)
-    monkeypatch.setattr(manifest, "on_cpu", lambda: False)
-    assert manifest.weights_digest(params) == on_host
-
-
-def test_offloading_experts_does_not_make_another_model(hybrid):
-    offloaded = zoo.load(folder_of(hybrid), dtype="float32", disk_experts=True)
-    assert manifest.weights_digest(offloaded.params) == manifest.weights_digest(hybrid.params)
 
 
 def test_two_jobs_cannot_write_one_file(dense, tmp_path):

@@ -19,12 +19,13 @@ from zoo.generation.scheduler import largest_group
 from zoo.jobs.answering import Answerer
 from zoo.jobs.job import Job, answer_rows
 from zoo.jobs.jsonl import read_lines
-from zoo.jobs.manifest import Manifest, describe_settings, digest, weights_digest
+from zoo.jobs.manifest import Manifest, describe_settings
 from zoo.jobs.media import JobProcessor
 from zoo.jobs.outputs import output_at
 from zoo.jobs.rows import Record
 from zoo.jobs.summary import Summary
 from zoo.models.explicit import steps_with_auto_axes, with_auto_axes
+from zoo.models.fingerprint import bit_sum_fingerprint, digest
 from zoo.progress import progress_bar
 
 Location = str | os.PathLike[str]
@@ -160,7 +161,7 @@ def _manifest(model: Any, answerer: Answerer) -> Manifest:
     identity = {
         "family": model.config.family,
         "dtype": model.dtype.name,
-        "weights": weights_digest(model.params),
+        "weights": bit_sum_fingerprint(model.params),
         **{name: digest(content) for name, content in sorted(files.items())},
     }
     vocab = model.config.decoder.vocab_size

@@ -1,9 +1,8 @@
 """What an output was made with, so that a job resumes only its own."""
 
 import dataclasses
-import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,9 +13,7 @@ from zoo.errors import JobError
 from zoo.generation.hook import trace_hook
 from zoo.generation.settings import History, LogitsProcessor, Settings
 from zoo.inputs.processor import PromptOptions
-from zoo.layers.kernels.dispatch import on_cpu
-from zoo.layers.weights import Params
-from zoo.models.offloaded import OffloadedExperts
+from zoo.models.fingerprint import digest
 
 FORMAT_KEY, FORMAT_VERSION = "zoo_job_format", 1
 
@@ -58,29 +55,6 @@ class Manifest:
                 raise JobError(f"{output} was made with {what}: {'; '.join(changes)}. Go back, or use a new output")
 
 
-def digest(*contents: bytes) -> str:
-    whole = hashlib.blake2b(digest_size=8)
-    for content in contents:
-        whole.update(content)
-    return whole.hexdigest()
-
-
-def weights_digest(params: Params) -> str:
-    """From each weight's sum of bits: exact, so the same wherever and however the weights are held."""
-    return digest(np.array(jax.device_get(list(_bit_sums(params))), "<u4").tobytes())
-
-
-def _bit_sums(weights: Any) -> Iterator[Any]:
-    for leaf in jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, OffloadedExperts)):
-        if isinstance(leaf, OffloadedExperts):
-            for name in sorted(leaf.layout):
-                yield from jax.device_get(list(_bit_sums(leaf.bank(name))))
-        elif isinstance(leaf, jax.Array) and not on_cpu():
-            yield _sum_of_bits(leaf)
-        else:
-            yield np.asarray(leaf).view(f"u{leaf.itemsize}").sum(dtype=np.uint32)
-
-
 def describe_settings(settings: Settings, rendering: PromptOptions, system: str | None, vocab: int) -> dict[str, Any]:
     """Only what differs from the built-in defaults, so that an option added later leaves older outputs valid."""
     values: dict[str, Any] = {} if system is None else {"system": system}
@@ -102,11 +76,6 @@ def _processor_digest(processor: LogitsProcessor, vocab: int) -> str:
     assert hook is not None
     plain = (jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in arrays)
     return digest(hook.digest, *(np.asarray(array).tobytes() for array in plain))
-
-
-@jax.jit
-def _sum_of_bits(weight: jax.Array) -> jax.Array:
-    return jnp.sum(weight.view(f"uint{8 * weight.itemsize}"), dtype=jnp.uint32)
 
 
 def _shown(value: Any) -> str:

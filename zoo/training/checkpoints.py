@@ -10,7 +10,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from zoo.errors import CheckpointError, ZooError
-from zoo.jobs.manifest import digest
+from zoo.models.fingerprint import digest
 from zoo.training.step import TrainState
 
 FORMAT_VERSION = 1

@@ -12,9 +12,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from zoo.configs.model import ModelConfig
 from zoo.errors import CapacityError, InputError, NumericsError
-from zoo.jobs.manifest import digest, weights_digest
 from zoo.layers.adapted import Adapted
 from zoo.layers.weights import Params, leaves_of
+from zoo.models.fingerprint import bit_sum_fingerprint, digest
 from zoo.models.placing import mesh_of_params
 from zoo.progress import progress_bar
 from zoo.training.batch import Batch, micro_batches
@@ -131,6 +131,6 @@ def _identity(config: ModelConfig, params: Params, trained: list[str]) -> dict[s
     updates = sorted({(update.b.shape[-1], update.scale) for leaf in adapted for update in leaf.updates})
     lora = "".join(f", LoRA of rank {rank} and alpha {rank * scale:g}" for rank, scale in updates)
     return {
-        "base model": f"{digest(repr(config).encode(), weights_digest(params).encode())} ({config.family})",
+        "base model": f"{digest(repr(config).encode(), bit_sum_fingerprint(params).encode())} ({config.family})",
         "trained weights": f"{digest(repr(sorted(trained)).encode())} ({len(trained)} arrays{lora})",
     }
