@@ -4,6 +4,7 @@ import importlib.metadata
 import importlib.util
 import os
 import shlex
+import subprocess
 import textwrap
 from types import SimpleNamespace
 
@@ -99,18 +100,49 @@ def test_notebook_runs(path, tmp_path, programs):
     assert any("parameters" in data.get("text/html", "") for data in shown)
 
 
-def test_the_install_cell_needs_an_address_and_keeps_jax(monkeypatch):
+@pytest.fixture
+def install_cell(monkeypatch):
+    """Runs the first cell on a runtime with these packages, which pip then changes. Returns the commands."""
     (source,) = {code_cells(nbformat.read(path, as_version=4))[0].source for path in NOTEBOOKS}
-    code, commands, names = TransformerManager().transform_cell(source), [], {}
-    shell = SimpleNamespace(
-        run_line_magic=lambda magic, line: commands.append([magic, *shlex.split(line.format(**names))])
-    )
-    names["get_ipython"] = lambda: shell
-    monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    code = TransformerManager().transform_cell(source)
+
+    def run(address, packages, changes):
+        commands, names = [], {}
+
+        def magic(name, line):
+            commands.append([name, *shlex.split(line.format(**names))])
+            packages.update(changes)
+
+        def distributions():
+            return [SimpleNamespace(name=name, version=version) for name, version in packages.items()]
+
+        monkeypatch.setattr(os, "environ", {})
+        monkeypatch.setattr(subprocess, "run", lambda command, check: commands.append(command))
+        monkeypatch.setattr(importlib.util, "find_spec", lambda name: packages.get("flax-zoo"))
+        monkeypatch.setattr(importlib.metadata, "distributions", distributions)
+        monkeypatch.setattr(importlib.metadata, "packages_distributions", lambda: {"pytest": ["Py_Test"]})
+        names["get_ipython"] = lambda: SimpleNamespace(run_line_magic=magic)
+        exec(code.replace('REPOSITORY = ""', f"REPOSITORY = {address!r}"), names)
+        return commands
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("plugin", "extras"),
+    [("jaxlib", "notebooks"), ("jax_cuda12_plugin", "notebooks,cuda12"), ("libtpu", "notebooks,tpu")],
+)
+def test_the_install_cell_takes_the_tested_versions_and_the_runtimes_plugin(install_cell, plugin, extras):
+    git, pip = install_cell("file:///repository", {plugin: "1"}, {plugin: "2", "flax-zoo": "1"})
+    *_, address, clone = git
+    assert address == "file:///repository"
+    assert pip[:6] == ["pip", "install", "--quiet", "--constraint", f"{clone}/constraints.txt", f"{clone}[{extras}]"]
+
+
+def test_the_install_cell_says_what_is_left_to_do(install_cell):
     with pytest.raises(ValueError, match="set REPOSITORY"):
-        exec(code, names)
-    exec(code.replace('REPOSITORY = ""', 'REPOSITORY = "file:///clone"'), names)
-    (command,) = commands
-    assert command[:2] == ["pip", "install"] and "flax-zoo[video,json] @ git+file:///clone" in command
-    assert all(f"{name}=={importlib.metadata.version(name)}" in command for name in ("jax", "jaxlib"))
+        install_cell("", {}, {})
+    with pytest.raises(RuntimeError, match="install failed"):
+        install_cell("file:///repository", {}, {})
+    with pytest.raises(RuntimeError, match=r"Restart the runtime.*py-test"):
+        install_cell("file:///repository", {"Py_Test": "1"}, {"Py_Test": "2", "flax-zoo": "1"})
