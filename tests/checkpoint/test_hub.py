@@ -5,6 +5,7 @@ import hashlib
 import http.server
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -157,3 +158,23 @@ def test_choose_passes_over_a_download_that_the_disk_cannot_hold(hybrid_folder, 
     before, size, refusal, _, after = results
     assert (before, size, after) == ("'demo'", str(10**18), "'a/b'")
     assert "a/b needs a download of" in refusal
+
+
+def test_offline_only_the_files_that_are_read_need_to_be_in_the_cache(hybrid_folder, tmp_path):
+    repository = shutil.copytree(hybrid_folder, tmp_path / "repo")
+    for name in ("vocab.json", "merges.txt", "tokenizer.model"):
+        (repository / name).write_text(name)
+    calls = "zoo.load('a/b')", "zoo.load('a/b', only='text')"
+    with hub(repository) as (address, _):
+        expected = outcomes(address, tmp_path, *calls)
+
+    def without(*names):
+        for name in names:
+            (file,) = tmp_path.glob(f"hub/*/snapshots/*/{name}")
+            file.resolve().unlink()
+            file.unlink()
+        return outcomes(closed_address(), tmp_path, *calls)
+
+    assert without("vocab.json", "merges.txt", "tokenizer.model") == expected
+    whole, text = without("preprocessor_config.json")
+    assert "cannot fetch a/b" in whole and text == expected[1]

@@ -77,11 +77,15 @@ def test_oddly_named_shards_and_the_tool_template_are_kept(hybrid_folder, tmp_pa
     files = dict.fromkeys(read_tensors(hybrid_folder), "trunk.safetensors") | {"mtp.fc.weight": "mtp.safetensors"}
     edit_json(folder / "model.safetensors.index.json", weight_map=files)
     (folder / "additional_chat_templates").mkdir()
-    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools | length }} tool")
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text(
+        "{{ messages[0].content }}, {{ tools | length }} tool"
+    )
     (tmp_path / "out").mkdir()
     zoo.load(folder).save(tmp_path / "out")
     assert read_tensors(tmp_path / "out").keys() == files.keys()
-    assert zoo.load(tmp_path / "out").prepare("Hi", tools=[{"name": "clock"}]).token_ids.tolist() == [list(b"1 tool")]
+    assert zoo.load(tmp_path / "out").prepare("Hi", tools=[{"name": "clock"}]).token_ids.tolist() == [
+        list(b"Hi, 1 tool")
+    ]
 
 
 def test_overrides_are_saved(hybrid_folder, tmp_path):

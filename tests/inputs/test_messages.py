@@ -73,7 +73,12 @@ def test_placeholders_fill_in_order_and_the_input_is_untouched():
 
 
 def test_tool_turns_pass_through():
-    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}], "reasoning_content": "why"}
+    call = {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"name": "f", "arguments": {}}],
+        "reasoning_content": "why",
+    }
     result = {"role": "tool", "content": "3", "tool_call_id": "1"}
     messages, _ = read_messages([{"role": "developer", "content": "a"}, call, result])
     assert messages == [{"role": "system", "content": "a"}, call | {"content": ""}, result]

@@ -10,6 +10,7 @@ import tokenizers
 
 from tests.inputs.references import CHECKPOINTS, open_both, open_checkpoint
 from tests.support.metaspace import metaspace_files
+from tests.support.published import published_files
 from tests.support.tokenizer import CONTROL_TOKENS, IM_END, THINK, VOCAB_SIZE, byte_vocabulary, tokenizer_files
 from zoo.errors import InputError, ZooError
 from zoo.inputs.tokenizer import read_tokenizer
@@ -161,3 +162,16 @@ def test_threads_and_copies_keep_control_tokens_apart(tiny):
         with ThreadPoolExecutor(4) as pool:
             jobs = [pool.submit(tokenizer.encode, "<|im_end|>", control_tokens=choice) for choice in choices]
         assert [job.result() for job in jobs] == [[IM_END], list(b"<|im_end|>")] * 200
+
+
+@pytest.mark.parametrize("says", ["pretokenize_regex", "model_type"])
+def test_qwen3_5s_rule_survives_being_saved_by_qwen2s_class(says):
+    files = published_files("qwen3-0.6b")
+    settings = json.loads(files["tokenizer_config.json"])
+    if says == "pretokenize_regex":
+        settings[says] = json.loads(published_files("qwen3.5-9b")["tokenizer_config.json"])[says]
+    files |= {"tokenizer_config.json": json.dumps(settings).encode(), "config.json": b'{"model_type": "qwen3_5"}'}
+    both, older = open_both(files), open_checkpoint("qwen3-0.6b").tokenizer
+    texts = "สวัสดีครับ วันนี้อากาศดีมาก", "नमस्ते, आप कैसे हैं?"
+    assert [both.tokenizer.encode(text) for text in texts] == [both.reference.encode(text) for text in texts]
+    assert [both.tokenizer.encode(text) for text in texts] != [older.encode(text) for text in texts]

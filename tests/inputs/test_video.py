@@ -125,7 +125,7 @@ def test_playlists_open_nothing(tmp_path, monkeypatch):
 def test_a_missing_pyav_is_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(InputError, match="pip install av"):
-        read_video("clip.mp4")
+        read_video(b"any video")
     assert len(read_video(numbered_frames(3)).frames) == 3
 
 
@@ -372,3 +372,12 @@ def test_resizing_equals_the_references():
         sharp = torch.nn.functional.interpolate(planes.double(), shape, mode="bicubic").clip(0, 255)
         resized = resize_frame(frame, (new_width, new_height), antialias=False)
         np.testing.assert_allclose(resized, sharp[0].permute(1, 2, 0), atol=0.501, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "WEBP", "GIF", "PNG"])
+def test_an_animation_has_all_its_frames(kind):
+    frames, file = [Image.new("RGB", (64, 48), (level,) * 3) for level in range(0, 240, 30)], io.BytesIO()
+    frames[0].save(file, kind, save_all=True, append_images=frames[1:], duration=250)
+    video = read_video(file.getvalue(), fps=None)
+    np.testing.assert_allclose(video.frames.mean((1, 2, 3)), range(0, 240, 30), atol=3)
+    np.testing.assert_allclose(video.timestamps, np.arange(8) / 4)

@@ -118,8 +118,8 @@ def test_another_jobs_output_is_refused(dense, undisturbed, tmp_path):
     (tmp_path / "mine.jsonl").write_text("precious")
     with pytest.raises(zoo.JobError, match="exists, but no"):
         dense.run_job(ROWS, tmp_path / "mine.jsonl", **OPTIONS)
-    (tmp_path / "mine.jsonl.job.json").write_text(json.dumps({"zoo_job_format": 2}))
-    with pytest.raises(zoo.JobError, match="format version 2"):
+    (tmp_path / "mine.jsonl.job.json").write_text(json.dumps({"zoo_job_format": 3}))
+    with pytest.raises(zoo.JobError, match="format version 3"):
         dense.run_job(ROWS, tmp_path / "mine.jsonl", **OPTIONS)
     assert (tmp_path / "mine.jsonl").read_text() == "precious"
 

@@ -76,8 +76,7 @@ def test_bad_rows_get_error_records(dense, tmp_path):
 def test_extra_fields_are_kept_whatever_their_names(dense, tmp_path):
     extras = {"text": "mine", "input_text": "also", "error": None, "score": np.float32(0.5), "image": "cat.png"}
     rows = [{"id": np.int64(9), "prompt": "Hi", **extras}, {"id": "b", "prompt": "Hi", "raw": b"?"}, *questions(3)]
-    with pytest.warns(UserWarning, match='"image" is only passed through'):
-        dense.run_job(rows, tmp_path / "out.jsonl", **OPTIONS)
+    dense.run_job(rows, tmp_path / "out.jsonl", carry=["image"], **OPTIONS)
     kept, refused, *_ = read_rows(tmp_path / "out.jsonl")
     expected = {"id": 9, "input_input_text": "mine", "input_text": "also", "input_error": None, "score": 0.5}
     assert kept.items() >= expected.items() and "error" not in kept and "'raw' cannot be stored" in refused["error"]

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+import zoo
 from tests.support import tokenizer
 from tests.support.compare import assert_close
 from tests.support.tiny import picture, token_ids
@@ -94,3 +95,34 @@ def test_we_open_an_adapter_that_peft_made_and_save_it_again(saved, tmp_path):
     adapted.save_adapter(tmp_path / "ours")
     again = peft.PeftModel.from_pretrained(copy.deepcopy(peer), tmp_path / "ours")
     assert_close(their_logits(again), their_logits(theirs))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init_lora_weights": "mica"},
+        {"init_lora_weights": "nora"},
+        {"init_lora_weights": "Gaussian", "fan_in_fan_out": True, "lora_dropout": 0.1},
+        {"bias": "all"},
+        {"modules_to_save": ["lm_head", "norm"]},
+        {"velora_config": {"num_groups": 2}},
+        {"monteclora_config": {}},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_an_adapter_whose_maths_is_plain_loads_however_it_was_trained(saved, options, tmp_path):
+    peer, folder, model = saved("qwen2_5_vl")
+    theirs = peft.get_peft_model(copy.deepcopy(peer), peft.LoraConfig(r=2, target_modules=["q_proj"], **options)).eval()
+    for name, weight in theirs.named_parameters():
+        if ".lora_A." in name or ".lora_B." in name:
+            weight.data.normal_(0, 0.2, generator=torch.Generator().manual_seed(0))
+    theirs.save_pretrained(tmp_path, save_embedding_layers=True)
+    assert_close(model.with_adapter(tmp_path).logits(IDS), their_logits(theirs))
+    for other in ({"dtype": "bfloat16"}, {"quantize": "int8"}):
+        zoo.load(folder, **other).with_adapter(tmp_path)
+
+    theirs.get_input_embeddings().weight.data[3, 1] += 0.1
+    theirs.save_pretrained(tmp_path, save_embedding_layers=True)
+    with pytest.raises(zoo.CheckpointError, match=r"nor equal to its own weights, such as .*embed_tokens"):
+        model.with_adapter(tmp_path)

@@ -65,6 +65,12 @@ def write_checkpoint(config, folder):
     return tokenizer.write_tokenizer(folder)
 
 
+def replaced(holder, path, value):
+    """`dataclasses.replace` at a dotted path."""
+    name, _, rest = path.partition(".")
+    return dataclasses.replace(holder, **{name: replaced(getattr(holder, name), rest, value) if rest else value})
+
+
 def edit_json(path, **changes):
     values = json.loads(path.read_text()) if path.exists() else {}
     path.write_text(json.dumps(values | changes))

@@ -2,12 +2,14 @@
 
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import zoo
-from tests.support.tiny import edit_json, token_ids
+from tests.support.tiny import HYBRID, edit_json, replaced, token_ids
+from tests.support.training import stirred
 from zoo.training import partition
 
 
@@ -62,6 +64,37 @@ def test_other_kinds_of_adapter_are_refused(small, adapter, key, value):
     edit_json(adapter / "adapter_config.json", **{key: value})
     with pytest.raises(zoo.ConfigError, match=key):
         small.with_adapter(adapter)
+
+
+def test_settings_and_files_that_are_not_applied_get_a_warning(small, adapter):
+    edit_json(adapter / "adapter_config.json", use_future=True, other_future=None)
+    (adapter / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.warns(UserWarning) as caught:
+        small.with_adapter(adapter)
+    settings, template = (str(warning.message) for warning in caught)
+    assert settings.endswith("does not know: use_future") and "another chat_template.jinja" in template
+
+
+@pytest.mark.parametrize("square", [False, True])
+@pytest.mark.parametrize("version", [None, "0.18.1"])
+def test_expert_factors_in_pefts_older_layout(tmp_path, square, version):
+    """There an expert's B @ A is [inputs, outputs], and A is the factor that has the outputs."""
+    block = HYBRID.decoder.blocks[1]
+    block = replaced(block, "feed_forward.width", 20) if square else block
+    base = zoo.random(replaced(HYBRID, "decoder.blocks", (block,)), dtype="float32")
+    assert (
+        len(set(base.params["decoder"]["blocks"][0]["feed_forward"]["experts"]["gate_up"].shape[1:])) == 1
+    ) == square
+    model = stirred(base.with_lora(2, targets="experts"))
+    model.save_adapter(tmp_path)
+    ours, older = load_file(tmp_path / "adapter_model.safetensors"), {}
+    for name in (name for name in ours if "lora_A" in name):
+        a, b = ours[name], ours[name.replace("lora_A", "lora_B")]
+        older[name] = b.reshape(len(b), 2, 7).transpose(2, 1, 0).reshape(14, -1).copy()
+        older[name.replace("lora_A", "lora_B")] = a.reshape(7, 2, -1).transpose(2, 1, 0).reshape(-1, 14).copy()
+    save_file(older, tmp_path / "adapter_model.safetensors")
+    edit_json(tmp_path / "adapter_config.json", peft_version=version)
+    jax.tree.map(np.testing.assert_array_equal, base.with_adapter(tmp_path).params, model.params)
 
 
 def test_tensors_that_do_not_fit_are_named(small, adapter):

@@ -1,6 +1,7 @@
 """Which tokens are learnt, and how examples become batches."""
 
 import dataclasses
+import json
 
 import numpy as np
 import pytest
@@ -8,18 +9,24 @@ import pytest
 import zoo
 from tests.support import tokenizer
 from tests.support.published import published_files
-from tests.support.tiny import picture
+from tests.support.tiny import DENSE, picture, replaced
 from tests.support.training import chat
 from zoo.inputs.chat import read_chat_template
-from zoo.inputs.processor import PromptOptions
+from zoo.inputs.processor import Processor, PromptOptions
+from zoo.inputs.tokenizer import read_tokenizer
 from zoo.training import chat_example, micro_batches
-from zoo.training.conversations import messages_of
+from zoo.training.dataset import Dataset
+from zoo.training.recipe import Recipe
 
 IMAGE = {"type": "image"}
 
 
-def learnt_texts(processor, messages, **media):
-    example = chat_example(processor, messages, **media)
+def example_of(processor, row):
+    return Dataset([row], processor, Recipe()).take(range(1))[0]
+
+
+def learnt_texts(processor, messages, **fields):
+    example = example_of(processor, messages if isinstance(messages, dict) else {"messages": messages, **fields})
     edges = np.flatnonzero(np.diff(example.learnt, prepend=False, append=False)).reshape(-1, 2)
     return [processor.tokenizer.decode(example.prompt.token_ids[a:b], skip_special_tokens=False) for a, b in edges]
 
@@ -38,12 +45,27 @@ def test_every_assistant_turn_is_learnt_with_its_end_and_nothing_else(hybrid):
         {"prompt": chat("One?", "Wrong.", "Two?"), "completion": [{"role": "assistant", "content": "Right."}]},
         {"prompt": chat("One?", "Wrong.", "Two?"), "completion": "Right.", "system": ""},
         {"messages": [*chat("One?"), {"role": "assistant", "content": "Wrong.", "weight": 0}, *chat("Two?", "Right.")]},
+        {
+            "messages": [
+                *chat("One?"),
+                {"role": "assistant", "content": "Wrong.", "train": False},
+                *chat("Two?", "Right."),
+            ]
+        },
+        {
+            "conversations": [
+                {"from": "human", "value": "One?"},
+                {"from": "gpt", "value": "Wrong.", "loss": False},
+                {"from": "human", "value": "Two?"},
+                {"from": "gpt", "value": "Right."},
+            ]
+        },
     ],
 )
 def test_turns_that_are_only_context_are_seen_and_not_learnt(hybrid, row):
     whole = chat_example(hybrid.processor, chat("One?", "Wrong.", "Two?", "Right."))
-    assert chat_example(hybrid.processor, messages_of(row)).prompt.token_ids.tolist() == whole.prompt.token_ids.tolist()
-    assert learnt_texts(hybrid.processor, messages_of(row)) == ["Right.<|im_end|>"]
+    assert example_of(hybrid.processor, row).prompt.token_ids.tolist() == whole.prompt.token_ids.tolist()
+    assert learnt_texts(hybrid.processor, row) == ["Right.<|im_end|>"]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +91,9 @@ def test_pictures_come_before_the_answers_about_them(hybrid, first, second, expe
     [
         ({"messages": '[{"role": "user"}]'}, "must be a list of messages, not str"),
         ({"messages": chat("?", "!", "?"), "completion": "!"}, '"completion" is not read'),
-        ({"messages": chat("?", "!"), "image": "a.png", "images": []}, '"image" is not read'),
+        ({"messages": chat("?", "!"), "image_url": "a.png", "images": []}, '"image_url" is not read'),
+        ({"messages": chat("?", "!"), "history": [["Hi", "Hello"]]}, '"history" is not read'),
+        ({"messages": chat("?", "!"), "chat_template_kwargs": {"tone": "dry"}}, "does not use tone"),
         ({"messages": [*chat("?"), {"role": "assistant", "content": "!", "weight": 0.5}]}, "has the weight 0.5"),
         ({"messages": [*chat("?"), {"role": "assistant", "content": "!", "weight": 0}]}, "nothing to learn"),
         ({"messages": chat("<image><image>", "!"), "images": [picture(32, 32)]}, "2 image part.*gives 1"),
@@ -77,7 +101,50 @@ def test_pictures_come_before_the_answers_about_them(hybrid, first, second, expe
 )
 def test_no_part_of_a_row_is_dropped_without_a_word(hybrid, row, message):
     with pytest.raises(zoo.InputError, match=message):
-        chat_example(hybrid.processor, messages_of(row), images=row.get("images"))
+        example_of(hybrid.processor, row)
+
+
+def test_a_rows_other_fields_shape_its_example(hybrid):
+    image, tool = picture(32, 32), {"name": "clock"}
+    row = {"prompt": "?", "completion": "!", "system": "Be brief.", "image": image, "tools": json.dumps([tool])}
+    messages = [{"role": "system", "content": "Be brief."}, *chat("?", "!")]
+    expected = chat_example(hybrid.processor, messages, PromptOptions(tools=[tool]), images=[image])
+    np.testing.assert_array_equal(
+        example_of(hybrid.processor, row).prompt.fingerprints(), expected.prompt.fingerprints()
+    )
+    with pytest.warns(UserWarning, match='"label" is not read'):
+        example_of(hybrid.processor, row | {"label": False})
+
+
+def test_a_table_is_the_same_data(hybrid):
+    rows = [
+        {"messages": chat(*([{"type": "text", "text": text}] for text in (word, word.upper())))}
+        for word in ("ant", "bee")
+    ]
+    table = pytest.importorskip("pyarrow").Table.from_pylist(rows)
+    assert len({Dataset(data, hybrid.processor, Recipe()).digest for data in (rows, table, table.to_pandas())}) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "reasoning", "thinking", "expected"),
+    [
+        ("qwen3-0.6b", "Hm.", None, "<think>\nHm.\n</think>\n\nYes.<|im_end|>"),
+        ("qwen3-0.6b", None, None, "<think>\n\n</think>\n\nYes.<|im_end|>"),
+        ("qwen3-0.6b", None, False, "Yes.<|im_end|>"),
+        ("qwen3.5-9b", "Hm.", None, "Hm.\n</think>\n\nYes.<|im_end|>"),
+        ("qwen3.5-9b", None, False, "Yes.<|im_end|>"),
+        ("qwen2.5-vl-3b-instruct", None, None, "Yes.<|im_end|>"),
+    ],
+)
+def test_the_learnt_tokens_are_those_that_follow_the_generation_prompt(name, reasoning, thinking, expected):
+    tokens = read_tokenizer(published_files("qwen3-0.6b"))
+    config = replaced(DENSE, "decoder.vocab_size", tokens.vocab_size)
+    processor = Processor(config, tokens, read_chat_template(published_files(name)))
+    messages = [*chat("Is it?"), {"role": "assistant", "content": "Yes.", "reasoning_content": reasoning}]
+    assert learnt_texts(processor, messages, enable_thinking=thinking) == [expected]
+    example = example_of(processor, {"messages": messages, "enable_thinking": thinking})
+    prompt = processor.prepare("Is it?", PromptOptions(enable_thinking=thinking))
+    np.testing.assert_array_equal(example.prompt.token_ids[: example.learnt.argmax()], prompt.token_ids)
 
 
 def test_a_control_token_typed_in_an_answer_stays_text(hybrid):
@@ -97,12 +164,15 @@ def test_published_templates_with_tools_and_reasoning(hybrid, name):
         *chat("Sure?"),
         {"role": "assistant", "content": "Quite.", "reasoning_content": "It said so."},
     ]
-    first, second, third = learnt_texts(processor, messages)
-    assert first.startswith("Wait.") and first.endswith("<|im_end|>") and second == "Noon.<|im_end|>"
     if "2.5" in name:
-        assert third == "Quite.<|im_end|>"
-    else:
-        assert "clock" in first and third == "It said so.\n</think>\n\nQuite.<|im_end|>"
+        with pytest.raises(zoo.InputError, match="no place for its tool_calls"), pytest.warns(match="reasoning"):
+            learnt_texts(processor, messages)
+        return
+    first, second, third = learnt_texts(processor, messages)
+    assert (
+        first.startswith("Wait.") and "clock" in first and first.endswith("<|im_end|>") and second == "Noon.<|im_end|>"
+    )
+    assert third == ("<think>\n" if name == "qwen3-0.6b" else "") + "It said so.\n</think>\n\nQuite.<|im_end|>"
 
 
 def test_conversations_with_nothing_to_learn_are_refused(hybrid):

@@ -135,6 +135,29 @@ def test_nothing_is_overwritten_unasked(small, finished, copied, tmp_path):
         zoo.finetune(small, ROWS, copied, **RECIPE)
 
 
+def test_a_run_whose_checkpoints_are_gone_replaces_its_result(small, tmp_path):
+    model, recipe = small.with_lora(2), {"steps": 2, "learning_rate": 0.01}
+    first = zoo.finetune(model, ROWS, tmp_path, **recipe)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.warns(UserWarning, match="starts again"):
+        second = zoo.finetune(model, ROWS[:2], tmp_path, resume=True, **recipe)
+    saved = small.with_adapter(tmp_path / "adapter")
+    jax.tree.map(np.testing.assert_array_equal, saved.params, second.params)
+    assert not np.array_equal(saved.logits(token_ids(1, 5)), first.logits(token_ids(1, 5)))
+
+
+def test_another_base_or_optimiser_makes_another_run(small, tmp_path):
+    zoo.finetune(small, ROWS, tmp_path, steps=1, optimizer=optax.adam(1e-3))
+    zoo.finetune(small, ROWS, tmp_path, steps=1, optimizer=optax.adam(1e-3))
+    negated = jax.tree.map(lambda weight: -weight if weight.ndim == 2 else weight, small.params)
+    for model, rate, name in (
+        (small, 1e-4, "optimizer"),
+        (dataclasses.replace(small, params=negated), 1e-3, "base model"),
+    ):
+        with pytest.raises(zoo.CheckpointError, match=f"whose {name} was"):
+            zoo.finetune(model, ROWS, tmp_path, steps=1, optimizer=optax.adam(rate))
+
+
 def test_a_run_given_in_place_of_its_result_says_where_that_is(small, copied):
     for opening in (zoo.load, small.with_adapter):
         with pytest.raises(zoo.CheckpointError, match="its result is in model/ or adapter/"):
@@ -150,7 +173,7 @@ def test_a_resume_that_cannot_do_what_was_meant_says_so(small, copied):
 
 def test_overwriting_keeps_other_files_and_two_runs_cannot_share_a_folder(small, copied):
     (copied / "notes.txt").write_text("mine")
-    with RunFolder(copied).claimed({}, resume=False, overwrite=True):
+    with RunFolder(copied).claimed({}, dict, resume=False, overwrite=True):
         assert sorted(path.name for path in copied.iterdir()) == ["notes.txt", "run.json"]
         with pytest.raises(zoo.CheckpointError, match="another run is using"):
             zoo.finetune(small, ROWS, copied)
@@ -158,8 +181,8 @@ def test_overwriting_keeps_other_files_and_two_runs_cannot_share_a_folder(small,
 
 def test_checkpoints_that_are_newer_or_damaged_are_refused(small, copied):
     record = copied / "checkpoints/120/record/metadata"
-    edit_json(record, format=2)
-    with pytest.raises(zoo.CheckpointError, match="format version 2"):
+    edit_json(record, format=3)
+    with pytest.raises(zoo.CheckpointError, match="format version 3"):
         zoo.finetune(small, ROWS, copied, **RECIPE)
     record.write_text("")
     with pytest.raises(zoo.CheckpointError, match="go back to the one before"):
@@ -175,7 +198,7 @@ def test_every_bad_example_is_reported_with_its_line_before_anything_is_written(
         {"messages": chat("?", "long " * 20)},
         {"messages": [{"role": "human", "content": "?"}]},
         ROWS[0] | {"images": ["absent.png"]},
-        ROWS[0] | {"image": "one.png"},
+        ROWS[0] | {"image_path": "one.png"},
         {"text": "plain"},
         [1],
     ]

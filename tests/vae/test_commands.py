@@ -1,7 +1,9 @@
 """`zoo vae decode` and `zoo vae encode`."""
 
+import dataclasses
 import re
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -132,7 +134,7 @@ def test_a_file_is_decoded_as_its_record_says(folder, tmp_path, reference, capsy
     assert_shows(tmp_path / "raw.png", reference, expected)
 
     later = tmp_path / f"later{suffix}"
-    later.write_bytes(re.sub(rb'(version\\?": )1', rb"\g<1>2", scaled.read_bytes()))
+    later.write_bytes(re.sub(rb'(version\\?": )2', rb"\g<1>3", scaled.read_bytes()))
     for source, options, message in [
         (scaled, ["--raw"], "drop --raw"),
         (scaled, ["--overrides", '{"scaling_factor": 0.13025}'], "normalised for another VAE"),
@@ -220,3 +222,26 @@ def test_encoding_names_bad_input_and_writes_nothing(folder, tmp_path, capsys, s
     assert run_encode(folder, tmp_path / source, tmp_path / target, *options) == 1
     assert message in capsys.readouterr().err
     assert {file.name for file in tmp_path.iterdir()} == {"odd.png", "empty"}
+
+
+def test_a_folder_is_done_only_for_the_same_pictures_and_the_same_vae(folder, tmp_path, capsys):
+    def run(action, vae, source, target, *options):
+        zoo.cli.main(["vae", action, str(vae), str(tmp_path / source), str(tmp_path / target), *options])
+        return "".join(capsys.readouterr())
+
+    (tmp_path / "in").mkdir()
+    picture = Image.fromarray((127 + 127 * PHOTO[:16, :16]).astype(np.uint8))
+    picture.save(tmp_path / "in/a.bmp")
+    assert "1 written" in run("encode", folder, "in", "latents") and "1 written" in run(
+        "decode", folder, "latents", "out"
+    )
+    picture.save(tmp_path / "in/a.bmp")
+    assert "1 already done" in run("encode", folder, "in", "latents", "--dtype=bfloat16")
+
+    vae = zoo.load(folder, dtype="float32")
+    negated = jax.tree.map(lambda weight: -weight if weight.ndim == 4 else weight, vae.params)
+    dataclasses.replace(vae, params=negated).save(tmp_path / "other")
+    assert "differs in its encoder" in run("encode", tmp_path / "other", "in", "latents")
+    assert "was not made from these latents by this VAE" in run("decode", tmp_path / "other", "latents", "out")
+    picture.rotate(180).save(tmp_path / "in/a.bmp")
+    assert "a.bmp has changed" in run("encode", folder, "in", "latents")

@@ -1,16 +1,22 @@
 """A model's LoRA adapter."""
 
 import dataclasses
+import functools
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
+from zoo.checkpoint.origin import Origin
+from zoo.checkpoint.source import TEMPLATE_FILES
 from zoo.configs.model import ModelConfig
 from zoo.errors import InputError
+from zoo.inputs.chat import read_chat_template
+from zoo.inputs.processor import Processor
 from zoo.layers.weights import Params
 from zoo.models.explicit import with_auto_axes
 from zoo.training import lora
-from zoo.training.adapter_files import read_adapter, write_adapter
+from zoo.training.adapter_files import open_adapter, read_adapter, write_adapter
 from zoo.training.recipe import checked_number
 
 
@@ -19,6 +25,8 @@ class TakesAdapters:
 
     config: ModelConfig
     params: Params
+    processor: Processor
+    origin: Origin | None
 
     @with_auto_axes
     def with_lora(
@@ -43,7 +51,17 @@ class TakesAdapters:
     ) -> Self:
         """This model with an adapter in PEFT's format, from a folder or the hub."""
         sites = lora.sites_of(self.config, self.params)
-        updates = read_adapter(adapter, sites, revision=revision, subfolder=subfolder)
+        source = open_adapter(adapter, revision=revision, subfolder=subfolder)
+        updates = read_adapter(
+            source, sites, functools.partial(lora.is_base_weight, self.config, self.params, self.origin)
+        )
+        trained_with, own = read_chat_template(source.small_files(TEMPLATE_FILES[:1])), self.processor.template
+        if trained_with and trained_with.sources[0].strip() != (own and own.sources[0].strip()):
+            warnings.warn(
+                f"the adapter {source.name} comes with another {TEMPLATE_FILES[0]}, but the model keeps its own; "
+                "to use that one, put it in a copy of the model's folder",
+                stacklevel=3,
+            )
         return self._with(lora.attach(self.params, sites, updates))
 
     @with_auto_axes

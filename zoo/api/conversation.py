@@ -14,6 +14,7 @@ from zoo.generation.run import Run
 from zoo.generation.settings import Settings
 from zoo.generation.stream import Stream
 from zoo.generation.transcript import Piece
+from zoo.inputs.cells import from_cell
 from zoo.inputs.processor import Processor, PromptOptions
 from zoo.inputs.prompt import Prompt
 from zoo.models.explicit import steps_with_auto_axes
@@ -47,7 +48,7 @@ class Conversation:
         rendering, settings = split_options(self._defaults, {**self._options, **options})
         if rendering.continue_final_message or rendering.raw:
             raise InputError("raw and continue_final_message apply to generate, not to a conversation")
-        if isinstance(message, str):
+        if isinstance(message := from_cell(message), str):
             message = {"role": "user", "content": message}
         turn = [message] if isinstance(message, Mapping) else message
         messages = [

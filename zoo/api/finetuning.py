@@ -15,7 +15,7 @@ from zoo.api.options import check_names
 from zoo.errors import InputError, ZooError
 from zoo.generation.checks import require_decoder
 from zoo.models.explicit import with_auto_axes
-from zoo.training.adapter_files import read_adapter
+from zoo.training.adapter_files import CONFIG_FILE, open_adapter, read_adapter
 from zoo.training.dataset import Data, Dataset
 from zoo.training.lora import has_adapter, sites_of, updates_in
 from zoo.training.recipe import Recipe
@@ -42,7 +42,7 @@ def finetune(
     `out_dir/model`. The model passed in is left as it was.
 
     Args:
-        data: A JSON Lines file, or a list of its rows.
+        data: A JSON Lines file, a table, or a list of rows.
         optimizer: Takes the place of AdamW, with its learning rate, warm-up, weight decay and clipping.
         resume: Carry on the run in `out_dir` although its data or recipe was different.
         overwrite: Remove that run, and start again.
@@ -63,7 +63,7 @@ def finetune(
         _check_inputs_outside(model, data, folder)
     dataset = Dataset(data, model.processor, settings, progress=progress)
     trainer = Trainer(model.config, model.params, dataset, settings, optimizer)
-    with folder.claimed(trainer.settings, resume=resume, overwrite=overwrite) as changed:
+    with folder.claimed(trainer.settings, trainer.settings_in_format_1, resume=resume, overwrite=overwrite) as changed:
         params, step = trainer.run(folder, progress=progress)
         if "data" in changed and step == folder.saved_step:
             warnings.warn(
@@ -73,7 +73,8 @@ def finetune(
             )
         trained = dataclasses.replace(model, params=params)
         result = folder.path / ("adapter" if has_adapter(params) else "model")
-        if folder.saved_step != step or not result.exists():
+        is_whole = (result / (CONFIG_FILE if has_adapter(params) else "config.json")).exists()
+        if folder.saved_step != step or not is_whole or (base_model and has_adapter(params)):
             if has_adapter(params):
                 trained.save_adapter(result, base_model=base_model, overwrite=True)
             else:
@@ -119,7 +120,7 @@ def _holds_adapter(model: Model, saved: Path) -> bool:
         return False
     sites = sites_of(model.config, model.params)
     try:
-        stored = read_adapter(saved, sites, revision=None, subfolder=None)
+        stored = read_adapter(open_adapter(saved), sites, lambda _: True)
     except ZooError:
         return False
     held = updates_in(model.params, sites)

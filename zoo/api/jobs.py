@@ -5,7 +5,7 @@ import functools
 import numbers
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,19 +13,21 @@ import jax
 from zoo.api.memory import MemoryPlan
 from zoo.api.options import split_options
 from zoo.arguments import whole_number
+from zoo.checkpoint.source import unread_files
 from zoo.errors import InputError, MemoryPlanError
 from zoo.generation.row import RowMaker
 from zoo.generation.scheduler import largest_group
+from zoo.inputs.processor import Processor
 from zoo.jobs.answering import Answerer
 from zoo.jobs.job import Job, answer_rows
-from zoo.jobs.jsonl import read_lines
+from zoo.jobs.jsonl import rows_in
 from zoo.jobs.manifest import Manifest, describe_settings
-from zoo.jobs.media import JobProcessor
+from zoo.jobs.media import JobProcessor, MediaFiles
 from zoo.jobs.outputs import output_at
-from zoo.jobs.rows import Record
+from zoo.jobs.rows import REQUEST_KEYS, Record, Task, read_tasks
 from zoo.jobs.summary import Summary
 from zoo.models.explicit import steps_with_auto_axes, with_auto_axes
-from zoo.models.fingerprint import bit_sum_fingerprint, digest
+from zoo.models.fingerprint import bit_sum_fingerprint, digest, fingerprint
 from zoo.progress import progress_bar
 
 Location = str | os.PathLike[str]
@@ -34,20 +36,24 @@ Location = str | os.PathLike[str]
 class RunsJobs:
     """The part of `Model` that batches continuously.
 
-    `rows` is the path or URL of a JSON Lines file, or any iterable of dicts with "id", "prompt" or "messages",
-    "images", "videos" and "max_new_tokens". A row's other fields are copied to its record.
+    `rows` is the path or URL of a JSON Lines file, a table, or any iterable of dicts with "id", "prompt" or "messages",
+    "images" and the other fields of docs/batch.md.
     """
 
-    def generate_rows(self: Any, rows: Location | Iterable[Any], **options: Any) -> Iterator[Record]:
+    def generate_rows(
+        self: Any, rows: Location | Iterable[Any], *, carry: str | Sequence[str] | None = None, **options: Any
+    ) -> Iterator[Record]:
         """Yields a record for each row as it ends, with "text" and "finish_reason" or else with "error".
 
         The options are those of `generate`, with `seed` 0 by default, and:
+            carry: Fields that are only copied to the records, although they have the name of an option.
             slots: The most rows to decode at once. By default as many as the memory plan allows.
             system: A system message for the rows that have none.
             media_root: Where relative paths start. By default the file's folder, or else the current one.
             allow_urls: Whether to fetch http(s) URLs that rows name.
         """
-        return steps_with_auto_axes(answer_rows(_answerer(self, rows, **options), _rows_in(rows)))
+        tasks = _tasks(rows, carry)
+        return steps_with_auto_axes(answer_rows(_answerer(self, rows, **options), tasks))
 
     @with_auto_axes
     def run_job(
@@ -60,6 +66,7 @@ class RunsJobs:
         retry_errors: bool = False,
         save_every: float = 30.0,
         progress: bool | None = None,
+        carry: str | Sequence[str] | None = None,
         **options: Any,
     ) -> Summary:
         """As `generate_rows`, storing the records. The same call resumes a job that was stopped.
@@ -76,12 +83,13 @@ class RunsJobs:
             raise InputError(f"save_every must be a number of seconds, 0 or more, not {save_every!r}")
         if not isinstance(output, str | os.PathLike) or not os.fspath(output):
             raise InputError(f"output must be a path or a URL, not {output!r}")
+        tasks = _tasks(rows, carry)
         answerer, stored = _answerer(self, rows, **options), output_at(os.fspath(output), shared=count > 1)
         with progress_bar("Rows", progress, unit="row") as bar:
             if not bar.disable:
                 bar.reset(_row_count(rows))
             job = Job(answerer, stored, bar, index, count, retry_errors, save_every)
-            return job.run(_rows_in(rows), _manifest(self, answerer))
+            return job.run(tasks, _manifest(self, answerer))
 
 
 def _answerer(
@@ -94,8 +102,6 @@ def _answerer(
     allow_urls: bool = False,
     **options: Any,
 ) -> Answerer:
-    if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable | os.PathLike):
-        raise InputError(f"rows must be a JSON Lines file or an iterable of dicts, not a {type(rows).__name__}")
     if model.mesh is not None and model.mesh.is_multi_process:
         raise InputError('in a job each host runs its own copy of the model; load it with mesh="local"')
     if media_root is None:
@@ -104,7 +110,7 @@ def _answerer(
     if settings.probed:
         raise InputError("a job cannot record or edit values; generate_batch can")
     maker = RowMaker(model._engine, dataclasses.replace(settings, seed=settings.seed or 0))
-    processor = JobProcessor(**vars(model.processor), root=os.fspath(media_root), allow_urls=allow_urls)
+    processor = JobProcessor(**vars(model.processor), files=MediaFiles(os.fspath(media_root), allow_urls))
     slots = None if slots is None else whole_number("slots", slots)
     plan = model.plan(context=1, pixels=1)
     if slots is None and not plan.fits:
@@ -135,14 +141,19 @@ def _slot_planner(before: MemoryPlan) -> Callable[[int, int], int]:
     return rows_that_fit
 
 
-def _rows_in(rows: Any) -> Iterable[Any]:
-    return read_lines(os.fspath(rows)) if isinstance(rows, str | os.PathLike) else rows
+def _tasks(rows: Any, carry: Any) -> Iterator[Task]:
+    names = [carry] if isinstance(carry, str) else carry or ()
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"carry must be a list of the names of fields, not {carry!r}")
+    if own := [name for name in names if name in REQUEST_KEYS]:
+        raise InputError(f'"{own[0]}" is always read, so it cannot be in carry')
+    return read_tasks(rows_in(rows), frozenset(names))
 
 
 def _row_count(rows: Any) -> int | None:
     """Only where it costs little: a pipe can be read just once, and a bucket charges for it."""
     if isinstance(rows, str | os.PathLike):
-        return sum(1 for _ in _rows_in(rows)) if os.path.isfile(rows) else None
+        return sum(1 for _ in rows_in(rows)) if os.path.isfile(rows) else None
     return len(rows) if hasattr(rows, "__len__") else None
 
 
@@ -157,12 +168,23 @@ def _host_share(index: int | None, count: int | None) -> tuple[int, int]:
 
 
 def _manifest(model: Any, answerer: Answerer) -> Manifest:
-    files = model.origin.files if model.origin else {"config": repr(model.config).encode()}
-    identity = {
-        "family": model.config.family,
-        "dtype": model.dtype.name,
-        "weights": bit_sum_fingerprint(model.params),
-        **{name: digest(content) for name, content in sorted(files.items())},
-    }
+    def in_format_1() -> dict[str, Any]:
+        files = model.origin.files if model.origin else {"config": repr(model.config).encode()}
+        digests = {name: digest(content) for name, content in files.items()}
+        return kind | {"weights": bit_sum_fingerprint(model.params)} | digests
+
+    kind = {"family": model.config.family, "dtype": model.dtype.name}
+    identity = kind | {"weights": fingerprint(model.params), "config": fingerprint(model.config)}
     vocab = model.config.decoder.vocab_size
-    return Manifest(identity, describe_settings(answerer.maker.settings, answerer.rendering, answerer.system, vocab))
+    settings = describe_settings(answerer.maker.settings, answerer.rendering, answerer.system, vocab)
+    return Manifest(identity | _processor_digests(model.processor), settings, in_format_1)
+
+
+def _processor_digests(processor: Processor) -> dict[str, Any]:
+    tokenizer, template, sight = processor.tokenizer, processor.template, processor.sight
+    files = tokenizer.files if tokenizer else {}
+    return {
+        "tokenizer": tokenizer and digest(*(files[name] for name in sorted(files.keys() - unread_files(files)))),
+        "chat template": template and fingerprint([template.sources, template.tokens]),
+        "media settings": sight and fingerprint([sight.images, sight.videos, sight.video_markers]),
+    }

@@ -62,7 +62,7 @@ def load(
     if file := open_file(model, revision=revision, subfolder=subfolder):
         request.refuse_for_vae(file.name)
         return load_vae(file, {}, overrides or {}, dtype=dtype, mesh=request.vae_mesh, progress=progress)
-    source = open_source(model, revision=revision, subfolder=subfolder)
+    source = open_source(model, revision=revision, subfolder=subfolder, text_only=request.only == "text")
     files = source.small_files()
     values = parse_json(files["config.json"], "config.json")
     if is_diffusers(values):

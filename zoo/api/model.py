@@ -18,6 +18,7 @@ from zoo.api.jobs import RunsJobs
 from zoo.api.options import prompt_options, split_options
 from zoo.api.research import LooksInside
 from zoo.api.residence import KnowsItsMemory
+from zoo.api.saving import origin_of
 from zoo.api.sight import SeesMedia
 from zoo.api.summaries import model_card, weight_totals
 from zoo.arguments import whole_number
@@ -27,7 +28,6 @@ from zoo.checkpoint.write import write_checkpoint
 from zoo.configs.model import ModelConfig
 from zoo.display import byte_size
 from zoo.errors import InputError
-from zoo.families.registry import published_origin
 from zoo.generation import steps
 from zoo.generation.checks import check_cache, check_overflow, require_decoder
 from zoo.generation.engine import Engine
@@ -36,6 +36,7 @@ from zoo.generation.run import Run, row_keys
 from zoo.generation.settings import Settings
 from zoo.generation.stream import Stream
 from zoo.inputs.batch import Inputs, as_token_ids, check_token_ids, is_traced
+from zoo.inputs.cells import from_cell, is_table
 from zoo.inputs.processor import Processor, check_context
 from zoo.inputs.tokenizer import Tokenizer
 from zoo.layers.weights import Params
@@ -62,6 +63,10 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside, T
     origin: Origin | None
     programs: ProgramCache = dataclasses.field(default_factory=ProgramCache)
     offload: Offload = dataclasses.field(default_factory=Offload)
+
+    def __post_init__(self) -> None:
+        if self.processor.config != self.config:
+            object.__setattr__(self, "processor", dataclasses.replace(self.processor, config=self.config))
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -93,6 +98,9 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside, T
         """One reply for each prompt, in order. `images` and `videos` have one entry, or None, for each prompt."""
         if isinstance(prompts, str | Mapping):
             raise InputError("generate_batch takes a list of prompts; use generate for one")
+        if is_table(prompts):
+            raise InputError("generate_batch takes one column of prompts; for a table's rows, use generate_rows")
+        images, videos = from_cell(images), from_cell(videos)
         prompts, batch_size = list(prompts), whole_number("batch_size", batch_size)
         for name, media in (("images", images), ("videos", videos)):
             if media is not None and (not isinstance(media, list | tuple) or len(media) != len(prompts)):
@@ -191,9 +199,8 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside, T
             raise InputError(
                 "this model has an adapter; use save_adapter for that alone, or merged().save for the whole"
             )
-        origin = self.origin or published_origin(self.config, self.dtype)
         write = write_together if self.mesh is not None and self.mesh.is_multi_process else write_checkpoint
-        write(folder, origin, self._savable_params(), overwrite=overwrite, progress=progress)
+        write(folder, origin_of(self), self._savable_params(), overwrite=overwrite, progress=progress)
 
     def __repr__(self) -> str:
         count, types, size = weight_totals(self)

@@ -22,14 +22,12 @@ from zoo.checkpoint.tensors import StoredTensor
 from zoo.configs.fields import Fields, parse_json
 from zoo.configs.model import ModelConfig
 from zoo.configs.overrides import apply_overrides
-from zoo.configs.processor_files import read_image_settings, read_video_settings
 from zoo.configs.quantization import read_fp8_format
-from zoo.errors import ConfigError
 from zoo.families.prefixes import Prefixes
-from zoo.families.registry import PATCH_SIZES, default_sight, read_config
+from zoo.families.registry import read_config, read_sight
 from zoo.generation.settings import Settings, read_defaults
 from zoo.inputs.chat import read_chat_template
-from zoo.inputs.processor import Processor, Sight
+from zoo.inputs.processor import Processor
 from zoo.inputs.tokenizer import read_tokenizer
 from zoo.layers.weights import Params
 
@@ -65,7 +63,7 @@ def open_checkpoint(
         files = {**files, "config.json": json.dumps(apply_overrides(values, overrides), indent=2).encode()}
     tokenizer = read_tokenizer(files)
     defaults = read_defaults(files, tokenizer.eos_token_id if tokenizer else None)
-    sight = None if request.only == "text" else _read_sight(config, files)
+    sight = None if request.only == "text" else read_sight(config, files)
     processor = Processor(config, tokenizer, read_chat_template(files), sight)
 
     table = request.prefixes.name_table(config, list_before_fetching(source, "model"), fp8)
@@ -81,21 +79,9 @@ def open_checkpoint(
     if settled != config or table.problems(listing):
         placement = request.placement(settled, request.prefixes.name_table(settled, listing, fp8))
         placement.table.check(listing, source.name)
-    origin = Origin(files, placement.table, tensors, twins=twins, head_reduced=placement.head_rows is not None)
-    return Opened(with_head_rows(settled, placement.head_rows), processor, defaults, origin, placement)
-
-
-def _read_sight(config: ModelConfig, files: Mapping[str, bytes]) -> Sight | None:
-    sight = default_sight(config)
-    if sight is None:
-        return None
-    images, videos = read_image_settings(files, sight.images), read_video_settings(files, sight.videos)
-    for key in PATCH_SIZES:
-        if wrong := {getattr(images, key), getattr(videos, key)} - {getattr(config.vision, key)}:
-            raise ConfigError(
-                f"the preprocessor's {key} is {wrong.pop()}, but the tower's is {getattr(config.vision, key)}"
-            )
-    return dataclasses.replace(sight, images=images, videos=videos)
+    config = with_head_rows(settled, placement.head_rows)
+    origin = Origin(files, placement.table, tensors, "model", twins, placement.head_rows is not None, config)
+    return Opened(config, processor, defaults, origin, placement)
 
 
 def _wanted_tensors(table: NameTable, only: str | None) -> Callable[[str], bool]:

@@ -14,6 +14,7 @@ from zoo.configs.decoder import MoeConfig
 from zoo.configs.model import ModelConfig
 from zoo.errors import ConfigError, InputError
 from zoo.families.pruned import pruned_origin
+from zoo.families.registry import origin_with_config
 from zoo.generation.checks import require_decoder
 from zoo.layers.weights import Params
 from zoo.models.offloaded import OffloadedExperts
@@ -94,7 +95,7 @@ def pruned(model: Any, kept: Mapping[int, Any]) -> Any:
             raise InputError(f"layer {layer} keeps too few experts: {error}") from None
         blocks[layer] = dataclasses.replace(blocks[layer], feed_forward=smaller)
     config = dataclasses.replace(model.config, decoder=dataclasses.replace(model.config.decoder, blocks=tuple(blocks)))
-    origin = model.origin and pruned_origin(model.origin, config)
+    origin = model.origin and pruned_origin(origin_with_config(model.origin, model.config), config)
 
     weights = dict(model.params["decoder"]["blocks"])
     for layer, ids in chosen.items():
@@ -102,8 +103,7 @@ def pruned(model: Any, kept: Mapping[int, Any]) -> Any:
         if ids.tolist() != list(range(layers[layer].experts)) or not isinstance(feed_forward["experts"], Mapping):
             weights[layer] = {**weights[layer], "feed_forward": _with_experts(feed_forward, ids, model.mesh)}
     params = {**model.params, "decoder": {**model.params["decoder"], "blocks": weights}}
-    processor = dataclasses.replace(model.processor, config=config)
-    changes = {"config": config, "params": params, "origin": origin, "processor": processor}
+    changes = {"config": config, "params": params, "origin": origin}
     return dataclasses.replace(model, **changes, programs=ProgramCache(model.programs.limit), offload=Offload())
 
 

@@ -68,6 +68,7 @@ class Vae:
     dtype: jnp.dtype
     origin: Origin
     mesh: Mesh | None = None
+    read_from: Origin | None = None  # It differs from `origin` for a single file, which is saved under other names.
 
     @explaining_memory()
     def decode(self, latents: ArrayLike, *, tile: int | None = None, raw: bool = False) -> jax.Array:

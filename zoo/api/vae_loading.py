@@ -53,7 +53,8 @@ def load_vae(
         origin = Origin(autoencoder_kl.small_files(fields.values), table, tensors, autoencoder_kl.STEM)
     table.check(listing, source.name)
     dtype = _working_dtype(config, dtype)
-    return Vae(config, _replicated(read_params(table, tensors, dtype, progress=progress), mesh), dtype, origin, mesh)
+    params = _replicated(read_params(table, tensors, dtype, progress=progress), mesh)
+    return Vae(config, params, dtype, origin, mesh, Origin({}, table, tensors))
 
 
 def random_vae(config: VaeConfig, *, dtype: DTypeLike | None, seed: int, mesh: Mesh | None = None) -> Vae:

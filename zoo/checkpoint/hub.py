@@ -47,6 +47,15 @@ def download(repository: str, revision: str | None, subfolder: str, patterns: Co
         concurrent.futures.wait([snapshot], _GRACE_SECONDS)
 
 
+def cached_snapshot(repository: str, revision: str | None) -> Path | None:
+    """Whatever it holds, and without asking the hub."""
+    from huggingface_hub import errors, snapshot_download
+
+    with contextlib.suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=[], local_files_only=True))
+    return None
+
+
 def remote_shapes(repository: str, revision: str | None, path: str) -> dict[str, tuple[int, ...]] | None:
     """The shapes in a safetensors file, from its header alone; None if there is no such file."""
     from huggingface_hub import errors, parse_safetensors_file_metadata

@@ -17,6 +17,7 @@ from zoo.checkpoint.source import Source
 from zoo.checkpoint.tensors import StoredTensor, read_header
 from zoo.configs import quantization
 from zoo.configs.fields import parse_json
+from zoo.configs.model import ModelConfig
 from zoo.errors import CheckpointError
 from zoo.layers.quantized import Quantized, Stacked, formats_in
 from zoo.layers.weights import Params, leaves_of, shape_of
@@ -35,7 +36,8 @@ class Origin:
     """What saving needs besides the weights: the small files, the tensor names, and the tensors as they were read.
 
     `twins` maps a tensor's name to that of a stored copy of it, as a tied head is of the embedding.
-    `head_reduced` means that the model holds a choice of the stored head's rows.
+    `head_reduced` means that the model holds a choice of the stored head's rows. `config` is the language model's
+    that the files describe.
     """
 
     files: Mapping[str, bytes]
@@ -44,6 +46,7 @@ class Origin:
     stem: str = "model"
     twins: Mapping[str, str] = dataclasses.field(default_factory=dict)
     head_reduced: bool = False
+    config: ModelConfig | None = None
 
     def check(self, params: Params) -> None:
         if self.head_reduced:

@@ -4,7 +4,7 @@ import dataclasses
 import glob
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,10 +13,7 @@ from zoo.checkpoint.tensors import GGUF
 from zoo.configs.fields import parse_json
 from zoo.errors import CheckpointError
 
-# What describes a model besides its weights. `save` writes these back.
-SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "tokenizer.model",
@@ -24,13 +21,13 @@ SMALL_FILES = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/tool_use.jinja",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "processor_config.json",
 )
+TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja", "chat_template.json")
+MEDIA_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+# What describes a model besides its weights. `save` writes these back.
+SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *TEMPLATE_FILES, *MEDIA_FILES)
+_PROCESSOR_SECTIONS = ("image_processor", "video_processor")
+_INDEXES = ("model.safetensors.index.json", "diffusion_pytorch_model.safetensors.index.json")
 MAX_SMALL_FILE_BYTES = 64 * 2**20
 # A checkpoint of the user's own with one of these names comes first.
 _SHIPPED = {name: Path(__file__).parents[1] / "demo" / "checkpoints" / name for name in ("demo", "demo-vae")}
@@ -78,6 +75,7 @@ def open_source(
     subfolder: str | None = None,
     files: Collection[str] = SMALL_FILES,
     marker: str = "config.json",
+    text_only: bool = False,
 ) -> Source:
     """Find a checkpoint, which must have `marker`, and fetch its `files` and its tensor index but no weights."""
     if not isinstance(model, str | os.PathLike):
@@ -95,7 +93,7 @@ def open_source(
     elif local.exists():
         raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the safetensors weights")
     elif isinstance(model, str) and _HUB_ID.fullmatch(name):
-        snapshot = hub.download(name, revision, subfolder, [*files, "*.safetensors.index.json", "model_index.json"])
+        snapshot = _snapshot(name, revision, subfolder, files, text_only)
         source = Source(name, snapshot / subfolder, name, snapshot.name, subfolder)
     else:
         raise CheckpointError(f"{name} is neither a folder nor a hub id such as Qwen/Qwen3.5-0.8B")
@@ -117,6 +115,30 @@ def open_source(
         hint = f"; if {bare.name} is a VAE, give that file" if bare else ""
         raise CheckpointError(f"{PurePosixPath(name, subfolder)} has no config.json{hint}")
     return source
+
+
+def unread_files(files: Mapping[str, bytes]) -> set[str]:
+    """Those of `SMALL_FILES` that would make no difference beside these. They are kept for other tools."""
+    unread = {"tokenizer.model", *(("vocab.json", "merges.txt") if "tokenizer.json" in files else ())}
+    if "added_tokens_decoder" in parse_json(files.get("tokenizer_config.json", b"{}"), "tokenizer_config.json"):
+        unread |= {"special_tokens_map.json", "added_tokens.json"}
+    if "chat_template.json" in files:
+        unread |= set(TEMPLATE_FILES) - {"chat_template.json"}
+    processor = parse_json(files.get("processor_config.json", b"{}"), "processor_config.json")
+    return unread | {file for file, key in zip(MEDIA_FILES, _PROCESSOR_SECTIONS, strict=False) if key in processor}
+
+
+def _snapshot(repository: str, revision: str | None, subfolder: str, files: Collection[str], text_only: bool) -> Path:
+    try:
+        return hub.download(repository, revision, subfolder, [*files, "*.safetensors.index.json", "model_index.json"])
+    except CheckpointError:
+        # Offline, the cache may have been filled by a tool that takes fewer files than we would keep.
+        if (snapshot := hub.cached_snapshot(repository, revision)) is None:
+            raise
+    present = Source(repository, snapshot / subfolder).small_files(files)
+    sees = not text_only and "vision_config" in parse_json(present.get("config.json", b"{}"), "config.json")
+    needed = set(files) - unread_files(present) - set(() if sees else MEDIA_FILES)
+    return hub.download(repository, revision, subfolder, [*needed, *_INDEXES])
 
 
 def open_file(model: object, *, revision: str | None = None, subfolder: str | None = None) -> Path | None:

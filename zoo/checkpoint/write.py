@@ -1,10 +1,10 @@
-"""Writing a checkpoint folder. It appears whole or not at all, and the host holds one shard at a time."""
+"""Writing a checkpoint folder. Its config appears last, and the host holds one shard at a time."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
-import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from zoo.checkpoint.origin import Origin, layouts
 from zoo.checkpoint.source import SMALL_FILES
 from zoo.checkpoint.tensors import FORMAT_KEY, FORMAT_VERSION
 from zoo.errors import CheckpointError
+from zoo.files import remove_leftovers, staged
 from zoo.layers.quantized import bytes_of
 from zoo.layers.weights import Params
 from zoo.progress import byte_bar
@@ -39,15 +40,12 @@ def write_checkpoint(
     target = Path(folder).expanduser().resolve()
     if target.exists() and not target.is_dir():
         raise CheckpointError(f"{folder} is a file, not a folder")
-    if target.exists() and not overwrite and any(target.iterdir()):
+    remove_leftovers(target)
+    is_new = not target.exists()
+    if not is_new and not overwrite and any(target.iterdir()):
         raise CheckpointError(f"{folder} is not empty; choose another folder, or pass overwrite=True")
     try:
-        # Staged inside a folder that exists, which may be a mount point, and otherwise beside it.
-        staging_parent = target if target.exists() else target.parent
-        staging_parent.mkdir(parents=True, exist_ok=True)
-        staging = staging_parent / f".saving-{uuid.uuid4().hex}"
-        staging.mkdir()
-        try:
+        with staged(target, directory=True) as staging:
             for name, content in files.items():
                 (staging / name).parent.mkdir(exist_ok=True)
                 (staging / name).write_bytes(content)
@@ -58,10 +56,12 @@ def write_checkpoint(
                 _write_shards(staging, origin.stem, origin.tensors_of(params), shard_bytes, bar.update)
             with uninterrupted():
                 _publish(staging, target, origin.stem)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"cannot save to {folder}: {error}") from None
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):
+                target.rmdir()  # Only if nothing was saved.
 
 
 def _write_shards(
@@ -105,9 +105,6 @@ def _write_shards(
 
 
 def _publish(staging: Path, target: Path, stem: str) -> None:
-    if not target.exists():
-        staging.rename(target)
-        return
     weights = re.compile(rf"{re.escape(stem)}(\.safetensors)?(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
     written = {file.relative_to(staging).as_posix() for file in staging.rglob("*") if file.is_file()}
     # The config goes last, so that a first save into this folder never looks complete too early.

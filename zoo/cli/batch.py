@@ -31,6 +31,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--host-count", type=int, metavar="N", help="how many hosts share the rows; by default JAX's")
     parser.add_argument("--media-root", metavar="DIR", help="where relative paths start; by default IN's folder")
     parser.add_argument("--allow-urls", action="store_true", help="fetch the http(s) URLs that rows name")
+    parser.add_argument("--carry", action="append", metavar="FIELD", help="only copy this field; may be repeated")
     parser.add_argument("--retry-errors", action="store_true", help="try again the rows that have an error record")
     parser.add_argument("--save-every", type=float, default=30.0, metavar="S", help="seconds between parts (30)")
     parser.add_argument("--raw", action="store_true", help="continue each prompt, without the chat template")
@@ -52,8 +53,8 @@ def run(args: argparse.Namespace) -> int:
         store.info(path)  # Before the model, which may take minutes to load.
     if not args.no_compilation_cache:
         _keep_compiled_programs(args.compilation_cache)
-    names = "slots host_index host_count media_root allow_urls retry_errors save_every raw progress system".split()  # noqa: SIM905
-    options = {name: getattr(args, name) for name in names} | generation_options(args)
+    names = "slots host_index host_count media_root allow_urls carry retry_errors save_every raw progress system"
+    options = {name: getattr(args, name) for name in names.split()} | generation_options(args)
     if args.mesh is None and jax.process_count() > 1 and not (args.disk_experts or args.cpu_expert_layers):
         args.mesh = "local"
     model = load_language_model(args)

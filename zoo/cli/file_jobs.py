@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import sys
-import uuid
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from zoo.errors import InputError, ZooError
-from zoo.jobs.storage import write_whole
+from zoo.files import remove_leftovers, write_whole
 
 # These say that one name cannot be written. Any other failure is the disk's.
 _BAD_NAME = (errno.ENAMETOOLONG, errno.EISDIR, errno.EINVAL, errno.EILSEQ)
@@ -58,7 +57,7 @@ class FileJob:
         # Again, because loading and computing take a while.
         self._check_free(target)
         try:
-            write_whole(str(target), [content], temporary=str(target.with_name(f".saving-{uuid.uuid4().hex}")))
+            write_whole(target, [content])
         except OSError as error:
             kind = InputError if error.errno in _BAD_NAME else WriteError
             raise kind(f"cannot write {target}: {error.strerror or error}") from None
@@ -68,6 +67,8 @@ class FileJob:
     @contextlib.contextmanager
     def running(self, description: str) -> Iterator[None]:
         """Shows a folder's progress, then its summary, which is an error if any file failed."""
+        for folder in {target.parent for _, target in self.pairs}:
+            remove_leftovers(folder, shared=True)
         hidden = None if self.is_folder else True
         with tqdm(desc=description, total=len(self.pairs), unit="file", leave=False, disable=hidden) as self._bar:
             yield

@@ -1,6 +1,7 @@
 """The arguments of `zoo vae`. Its two commands are imported only when they run, so that --help stays quick."""
 
 import argparse
+import hashlib
 import importlib
 import zlib
 from pathlib import Path
@@ -38,8 +39,18 @@ def load_vae(args: argparse.Namespace) -> "zoo.Vae":
     return vae
 
 
-def checksum(vae: "zoo.Vae", half: str) -> str:
-    """Of the last norm's gains, which are float32 under every dtype, and differ between trainings."""
+def half_digest(vae: "zoo.Vae", half: str) -> str:
+    """Of the encoder's or the decoder's weights as they are stored, so that it is the same under every dtype."""
+    whole, origin = hashlib.sha256(str(vae.config.norm_groups).encode()), vae.read_from
+    assert origin is not None
+    for path in sorted((path for path in origin.table.entries if path[0] == half), key=str):
+        for entry in origin.table.entries[path]:
+            whole.update(entry.to_region(origin.tensors[entry.name].read()).astype("float32").tobytes())
+    return whole.hexdigest()[:16]
+
+
+def format_1_checksum(vae: "zoo.Vae", half: str) -> str:
+    """Of the last norm's gains alone."""
     return f"{zlib.crc32(vae.params[half]['head']['norm']['weight'].tobytes()):08x}"
 
 

@@ -5,6 +5,7 @@ import io
 import json
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -12,9 +13,10 @@ from PIL.PngImagePlugin import PngInfo
 
 from zoo.api.vae import Vae
 from zoo.cli.file_jobs import FileJob
-from zoo.cli.vae import checksum, load_vae
+from zoo.cli.vae import format_1_checksum, half_digest, load_vae
 from zoo.errors import InputError
 from zoo.inputs.latent_files import RECORD_VERSION, SUFFIXES, read_latents, read_record, same_normalization
+from zoo.models.fingerprint import digest
 
 _RECORD_KEY = "zoo_decoded"
 
@@ -28,10 +30,11 @@ def run(args: argparse.Namespace) -> None:
         for file in _pictures(args.input, args.output, args.channels_first):
             job.claim(args.input, file)
     vae = load_vae(args)
+    decoder = half_digest(vae, "decoder")
     with job.running("Decoding"):
         for source, target in job.pairs:
             with job.attempt(source):
-                job.finish(written=_decode(job, vae, source, target, args))
+                job.finish(written=_decode(job, vae, decoder, source, target, args))
 
 
 def _pictures(source: Path, target: Path, channels_first: bool) -> dict[Path, np.ndarray]:
@@ -42,37 +45,44 @@ def _pictures(source: Path, target: Path, channels_first: bool) -> dict[Path, np
     return dict(zip(numbered if len(latents) > 1 else [target], latents, strict=True))
 
 
-def _decode(job: FileJob, vae: Vae, source: Path, target: Path, args: argparse.Namespace) -> bool:
+def _decode(job: FileJob, vae: Vae, decoder: str, source: Path, target: Path, args: argparse.Namespace) -> bool:
     """Whether any picture was still to be made. One at a time, so that memory does not grow with the batch."""
     pictures, raw = _pictures(source, target, args.channels_first), _is_raw(vae, source, args.raw)
     pending = {file for file in pictures if job.claim(source, file)}
+    normalization = None if raw else vae.normalization()
     for file, latents in pictures.items():
-        record = _record(vae, latents, raw)
+        content = digest(str(latents.shape).encode(), latents.tobytes())
+        record = {"version": RECORD_VERSION, "latents": content, "decoder": decoder, "normalization": normalization}
         if file in pending:
             _check_axes(vae.config.latent_cell(raw)[2], latents, source, args.channels_first)
             job.write(file, _png(vae.to_images(vae.decode(latents[None], tile=args.tile, raw=raw))[0], record))
-        elif _record_in(file) != record:
+        elif not _is_same(found := _record_in(file), record) and found != _format_1_record(vae, latents, raw):
             raise InputError(f"{file} was not made from these latents by this VAE; remove it, or add --overwrite")
     return bool(pending)
 
 
-def _record(vae: Vae, latents: np.ndarray, raw: bool) -> str:
+def _is_same(found: dict[str, Any], record: dict[str, Any]) -> bool:
     """Lets a resumed job tell its own pictures from those of an earlier sample under the same name."""
-    made = {"latents": f"{zlib.crc32(latents.tobytes()):08x}", "decoder": checksum(vae, "decoder"), "raw": raw}
-    return json.dumps({"version": RECORD_VERSION, **made})
+    same = all(found.get(key) == record[key] for key in ("version", "latents", "decoder"))
+    return same and same_normalization(found.get("normalization"), record["normalization"])
 
 
-def _record_in(file: Path) -> str | None:
+def _format_1_record(vae: Vae, latents: np.ndarray, raw: bool) -> dict[str, Any]:
+    checksums = {"latents": f"{zlib.crc32(latents.tobytes()):08x}", "decoder": format_1_checksum(vae, "decoder")}
+    return {"version": 1, **checksums, "raw": raw}
+
+
+def _record_in(file: Path) -> dict[str, Any]:
     try:
         with Image.open(file, formats=["PNG"]) as picture:
-            return picture.info.get(_RECORD_KEY)
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return None
+            return dict(json.loads(picture.info[_RECORD_KEY]))
+    except (OSError, ValueError, TypeError, KeyError, Image.DecompressionBombError):
+        return {}
 
 
-def _png(picture: Image.Image, record: str) -> bytes:
+def _png(picture: Image.Image, record: dict[str, Any]) -> bytes:
     content, texts = io.BytesIO(), PngInfo()
-    texts.add_text(_RECORD_KEY, record)
+    texts.add_text(_RECORD_KEY, json.dumps(record))
     picture.save(content, "PNG", pnginfo=texts)
     return content.getvalue()
 

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import functools
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -12,10 +13,12 @@ import numpy as np
 
 from zoo.api.vae import Vae, explaining_memory
 from zoo.cli.file_jobs import FileJob
-from zoo.cli.vae import checksum, load_vae
+from zoo.cli.vae import format_1_checksum, half_digest, load_vae
 from zoo.errors import InputError, NumericsError
-from zoo.inputs.latent_files import LATENTS_KEY, SUFFIXES, read_record, same_normalization, serialize
+from zoo.inputs.latent_files import LATENTS_KEY, RECORD_VERSION, SUFFIXES, read_record, same_normalization, serialize
 from zoo.inputs.pixels import check_framing
+from zoo.jobs.media import MediaFiles
+from zoo.models.fingerprint import fingerprint
 
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm")
 _READERS = 8
@@ -25,6 +28,7 @@ class _Picture(NamedTuple):
     source: Path
     target: Path
     pixels: np.ndarray
+    identity: dict[str, str]
 
 
 def run(args: argparse.Namespace) -> None:
@@ -55,7 +59,7 @@ def _suffix(args: argparse.Namespace) -> str:
 def _record(vae: Vae, args: argparse.Namespace) -> dict[str, Any]:
     return {
         "model": args.model,
-        "encoder": checksum(vae, "encoder"),
+        "encoder": half_digest(vae, "encoder"),
         "normalization": None if args.raw else vae.normalization(),
         "resize": args.resize,
         "crop": list(args.crop) if isinstance(args.crop, tuple) else args.crop,
@@ -65,34 +69,39 @@ def _record(vae: Vae, args: argparse.Namespace) -> dict[str, Any]:
 
 def _read_ahead(job: FileJob, vae: Vae, record: dict[str, Any], args: argparse.Namespace) -> Iterator[_Picture]:
     """The pictures still to be encoded, in order. Threads read the next few while the device works."""
-    reading: collections.deque[tuple[Path, Path, Future[np.ndarray]]] = collections.deque()
+    reading: collections.deque[tuple[Path, Future[_Picture | None]]] = collections.deque()
+    earlier = record | {"encoder": format_1_checksum(vae, "encoder")}
+
+    def read(source: Path, target: Path) -> _Picture:
+        # These come first, so that a file which changes meanwhile counts as changed.
+        identity = {"source_stamp": _stamp(source), "source_sha256": MediaFiles().digest(source.absolute())}
+        return _Picture(
+            source, target, vae.to_pixels(source, resize=args.resize, crop=args.crop, raw=args.raw)[0], identity
+        )
 
     def until(remaining: int) -> Iterator[_Picture]:
         while len(reading) > remaining:
-            source, target, future = reading.popleft()
-            pixels = None
+            source, future = reading.popleft()
+            picture = None
             with job.attempt(source):
-                pixels = future.result()[0]
-            if pixels is not None:
-                yield _Picture(source, target, pixels)
+                if (picture := future.result()) is None:
+                    job.finish(written=False)
+            if picture is not None:
+                yield picture
 
     with ThreadPoolExecutor(_READERS) as pool:
         for source, target in job.pairs:
             with job.attempt(source):
-                if job.claim(source, target):
-                    future = pool.submit(vae.to_pixels, source, resize=args.resize, crop=args.crop, raw=args.raw)
-                    reading.append((source, target, future))
-                else:
-                    _check_made_alike(source, target, record)
-                    job.finish(written=False)
+                check = functools.partial(_check_made_alike, records={1: earlier, RECORD_VERSION: record})
+                reading.append((source, pool.submit(read if job.claim(source, target) else check, source, target)))
             yield from until(max(_READERS, args.batch_size))
         yield from until(0)
 
 
-def _check_made_alike(source: Path, target: Path, record: dict[str, Any]) -> None:
-    """A cache must never become a mixture of two settings, or of old and new pictures."""
+def _check_made_alike(source: Path, target: Path, records: dict[int, dict[str, Any]]) -> None:
+    """A cache must never become a mixture of two settings, or of old and new pictures. `records` is by version."""
     found = read_record(target)
-    if found is None:
+    if found is None or (record := records.get(found["version"])) is None:
         raise InputError(f"{target} exists, but this command did not make it; add --overwrite to replace it")
     if found.get("crop") is None and record["crop"] == "multiple":
         # A picture that could be encoded untrimmed loses nothing to trimming.
@@ -102,16 +111,20 @@ def _check_made_alike(source: Path, target: Path, record: dict[str, Any]) -> Non
         changed.append("normalization")
     if changed:
         raise InputError(f"{target} differs in its {' and '.join(changed)}; choose another folder, or add --overwrite")
-    if found.get("source_bytes") != _size_of(source):
+    if not _is_source_of(found, source):
         raise InputError(f"{source} has changed since {target} was made; remove that file, or add --overwrite")
 
 
-def _size_of(source: Path) -> int | None:
-    """It tells most edits without reading the file, and unlike a date it survives copying."""
-    try:
-        return source.stat().st_size
-    except OSError:
-        return None
+def _is_source_of(record: dict[str, Any], source: Path) -> bool:
+    if record["version"] == 1:
+        return source.exists() and record.get("source_bytes") == source.stat().st_size
+    if record.get("source_stamp") == _stamp(source):
+        return True
+    return record.get("source_sha256") == MediaFiles().digest(source.absolute())
+
+
+def _stamp(source: Path) -> str:
+    return fingerprint(str(MediaFiles().stamp(source.absolute())))
 
 
 def _batches(pictures: Iterator[_Picture], size: int) -> Iterator[list[_Picture]]:
@@ -139,6 +152,5 @@ def _encode(job: FileJob, vae: Vae, batch: list[_Picture], record: dict[str, Any
             if not np.isfinite(mean + log_variance).all():
                 raise NumericsError(f"the latents are not finite in {vae.dtype}; try --dtype float32")
             tensors = {LATENTS_KEY: mean} | ({"mean": mean, "log_variance": log_variance} if args.moments else {})
-            made = record | {"source_bytes": _size_of(picture.source)}
-            job.write(picture.target, serialize(picture.target.suffix, tensors, made))
+            job.write(picture.target, serialize(picture.target.suffix, tensors, record | picture.identity))
             job.finish(written=True)

@@ -25,7 +25,7 @@ def pruned_origin(origin: Origin, config: ModelConfig) -> Origin:
     # Saving copies the stored tensors that no weight uses, and these must not be among them.
     removed = origin.table.stored_shapes().keys() - table.stored_shapes().keys()
     tensors = {name: tensor for name, tensor in origin.tensors.items() if name not in removed}
-    return dataclasses.replace(origin, files=files, table=table, tensors=tensors)
+    return dataclasses.replace(origin, files=files, table=table, tensors=tensors, config=config)
 
 
 def _with_counts(values: dict[str, Any], config: ModelConfig) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from zoo.checkpoint.origin import Origin
-from zoo.configs.fields import Fields
+from zoo.configs import quantization
+from zoo.configs.fields import Fields, parse_json
 from zoo.configs.model import ModelConfig
 from zoo.configs.overrides import SECTIONS, apply_overrides
-from zoo.configs.processor_files import settings_files
-from zoo.configs.quantization import read_fp8_format
+from zoo.configs.processor_files import read_image_settings, read_video_settings, settings_files
 from zoo.errors import ConfigError
 from zoo.families import custom, drama3, ling3, llama, qwen2, qwen2_5_vl, qwen3, qwen3_5, qwen3_vl
 from zoo.families.family import Family
@@ -57,7 +57,7 @@ def read_config(values: Mapping[str, Any], overrides: Mapping[str, Any] | None =
     """Keys of the file that no reader knows get a warning; in `overrides` they are an error."""
     fields = Fields(apply_overrides(values, overrides or {}))
     family = FAMILIES[fields.choice("model_type", FAMILIES)]
-    read_fp8_format(fields)
+    quantization.read_fp8_format(fields)
     config = family.read_config(fields)
 
     read = {key.rpartition(".")[2] for key in fields.consulted}
@@ -95,7 +95,53 @@ def published_origin(config: ModelConfig, dtype: np.dtype) -> Origin:
     files = {"config.json": json.dumps({**write_config(config), "dtype": dtype.name}, indent=2).encode()}
     if (sight := default_sight(config)) is not None:
         files |= settings_files(sight.images, sight.videos)
-    return Origin(files, family.name_table(config, {}))
+    return Origin(files, family.name_table(config, {}), config=config)
+
+
+def origin_with_config(origin: Origin, config: ModelConfig) -> Origin:
+    """The origin, with a config.json that describes `config`. Other keys and the tensors' names stay where they can."""
+    if origin.config is None or origin.config == config:
+        return origin
+    family, stored = family_of(config), parse_json(origin.files["config.json"], "config.json")
+    values = apply_overrides(
+        stored, _changes(family_of(origin.config).write_config(origin.config), family.write_config(config))
+    )
+    try:
+        is_described = FAMILIES[values["model_type"]].read_config(Fields(values)) == config
+    except ConfigError:
+        is_described = False
+    if not is_described:
+        kept = {key: value for key, value in stored.items() if _HARMLESS.fullmatch(key) or key == quantization.KEY}
+        values = kept | write_config(config)
+    files, table = {**origin.files, "config.json": json.dumps(values, indent=2).encode()}, family.name_table(config, {})
+    if table.stored_shapes() == family_of(origin.config).name_table(origin.config, {}).stored_shapes():
+        return dataclasses.replace(origin, files=files, config=config)
+    # These are other weights, so nothing is copied from the old files.
+    values.pop(quantization.KEY, None)
+    files["config.json"] = json.dumps(values, indent=2).encode()
+    return Origin(files, table, head_reduced=origin.head_reduced, config=config)
+
+
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """As overrides, which find a key of the text model whether or not it has a section."""
+    changes = {key: new.get(key) for key in {**old, **new} if old.get(key) != new.get(key)}
+    for key in SECTIONS:
+        if isinstance(changes.get(key), Mapping) and isinstance(old.get(key), Mapping):
+            changes[key] = _changes(old[key], new[key])
+    return (changes.pop("text_config", None) or {}) | changes
+
+
+def read_sight(config: ModelConfig, files: Mapping[str, bytes]) -> Sight | None:
+    sight = default_sight(config)
+    if sight is None:
+        return None
+    images, videos = read_image_settings(files, sight.images), read_video_settings(files, sight.videos)
+    for key in PATCH_SIZES:
+        if wrong := {getattr(images, key), getattr(videos, key)} - {getattr(config.vision, key)}:
+            raise ConfigError(
+                f"the preprocessor's {key} is {wrong.pop()}, but the tower's is {getattr(config.vision, key)}"
+            )
+    return dataclasses.replace(sight, images=images, videos=videos)
 
 
 def default_sight(config: ModelConfig) -> Sight | None:

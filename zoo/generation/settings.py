@@ -155,3 +155,11 @@ def read_defaults(files: Mapping[str, bytes], tokenizer_eos: int | None) -> Sett
         return Settings(**values, stop=generation.get("stop_strings", ()), eos_token_ids=ids)
     except InputError as error:
         raise ConfigError(f"generation_config.json: {error}") from None
+
+
+def write_defaults(settings: Settings) -> dict[str, Any]:
+    """The values of a generation_config.json, as far as that has keys for them."""
+    values = {key: getattr(settings, key) for key in _SAMPLING_KEYS} | {"do_sample": settings.temperature > 0}
+    values |= {"temperature": settings.temperature} if settings.temperature else {}
+    values |= {"stop_strings": list(settings.stop)} if settings.stop else {}
+    return values | ({"eos_token_id": list(map(int, settings.eos_token_ids))} if settings.eos_token_ids else {})

@@ -1,9 +1,17 @@
-"""Values as NumPy, pandas and Arrow hold them, in Python's own types. Neither pandas nor Arrow is imported."""
+"""Values as NumPy, pandas, Arrow and API clients hold them, in Python's own types. Only NumPy is imported."""
 
+import datetime
+import decimal
 import math
+import os
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+
+from zoo.errors import InputError
+
+_ROWS_AT_ONCE = 64
 
 
 def is_gap(value: Any) -> bool:
@@ -19,7 +27,9 @@ def from_cell(value: Any) -> Any:
     Columns are Series, Arrow arrays, and arrays that have one axis or hold objects or text. Their gaps become None.
     An array of numbers with more axes is a picture, and stays one.
     """
-    if hasattr(value, "as_py"):
+    if hasattr(value, "model_dump"):  # Messages and tool calls, as API clients return them.
+        value = value.model_dump()
+    elif hasattr(value, "as_py"):
         value = value.as_py()
     elif hasattr(value, "to_pylist"):
         value = value.to_pylist()
@@ -32,3 +42,53 @@ def from_cell(value: Any) -> Any:
     if isinstance(value, list) and any(item is not None and is_gap(item) for item in value):
         return [None if is_gap(item) else item for item in value]
     return None if is_gap(value) else value
+
+
+def file_in(source: Any) -> Any:
+    """Hugging Face data sets store a picture or a video as {"bytes", "path"}. Any other source stays as it is."""
+    if isinstance(source, Mapping) and source.keys() <= {"bytes", "path"}:
+        return next((source[key] for key in ("bytes", "path") if not is_gap(source.get(key))), source)
+    return source
+
+
+def is_table(value: Any) -> bool:
+    """Iterating over one gives its columns or their names, and not its rows."""
+    return any(hasattr(value, method) for method in ("itertuples", "iter_rows", "to_batches", "to_struct_array"))
+
+
+def rows_of(table: Any) -> Iterator[dict[Any, Any]]:
+    """Of a pandas or Polars data frame, or an Arrow table, batch or data set. A named index counts as a column."""
+    if hasattr(table, "itertuples"):
+        if named := [name for name in table.index.names if name is not None and name not in table.columns]:
+            table = table.reset_index(named)
+        if not table.columns.is_unique:
+            raise InputError(f"the table has two columns named {table.columns[table.columns.duplicated()][0]!r}")
+        for values in table.itertuples(index=False, name=None):
+            yield {name: None if is_gap(value) else value for name, value in zip(table.columns, values, strict=True)}
+    elif hasattr(table, "iter_rows"):
+        yield from table.iter_rows(named=True)
+    else:
+        for batch in table.to_batches() if hasattr(table, "to_batches") else [table]:
+            for start in range(0, len(batch), _ROWS_AT_ONCE):
+                yield from batch.slice(start, _ROWS_AT_ONCE).to_pylist()
+
+
+def plain_data(value: Any, edit_text: Callable[[str], str] = str.__str__) -> Any:
+    """A copy of `value` made of JSON's types, with `edit_text` applied to every string and key.
+
+    Any other object is reduced to the name of its type: the sandbox would let a template call `image.save`.
+    """
+    if isinstance(value, str):
+        return edit_text(value)
+    if isinstance(value, int | float) or value is None:
+        return value if isinstance(value, bool | None) else int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, Mapping):
+        return {plain_data(key, edit_text): plain_data(item, edit_text) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [plain_data(item, edit_text) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal | os.PathLike):
+        return edit_text(str(value))
+    if (plain := from_cell(value)) is not value:
+        return plain_data(plain, edit_text)
+    return f"<{type(value).__name__}>"

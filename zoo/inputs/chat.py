@@ -2,22 +2,23 @@
 
 import re
 import secrets
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import jinja2
-import jinja2.meta
-
 from zoo.configs.json_values import TOO_DEEP, is_too_deep
-from zoo.errors import CheckpointError, InputError
-from zoo.inputs.sandbox import plain_data, template_environment
+from zoo.errors import CapacityError, CheckpointError, InputError
+from zoo.inputs import sandbox
+from zoo.inputs.cells import plain_data
 from zoo.inputs.tokenizer import REASONING_MARKERS, Tokenizer
 from zoo.inputs.tokenizer_files import named_tokens, read_fields, read_settings, read_text
+from zoo.inputs.tools import drop_foreign_arguments, function_of, read_tools
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
 
 _RESERVED_OPTIONS = frozenset({"messages", "tools", "add_generation_prompt", "continue_final_message"})
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class ChatTemplate:
@@ -35,18 +36,13 @@ class ChatTemplate:
         tokens: Mapping[str, str] | None = None,
         origin: str = "the checkpoint",
     ) -> None:
-        environment = template_environment()
-        self._tokens = dict(tokens or {})
+        self.tokens, self.sources = dict(tokens or {}), [text for text in (source, tool_source) if text is not None]
         try:
-            trees = [environment.parse(text) for text in (source, tool_source) if text is not None]
-            names = [name for tree in trees for name in jinja2.meta.find_undeclared_variables(tree)]
-            self._templates = [environment.from_string(tree) for tree in trees]
-        except jinja2.TemplateSyntaxError as error:
-            problem = f"line {error.lineno}: {error.message}"
-            raise CheckpointError(f"the chat template in {origin} is not valid Jinja, {problem}") from None
-        except (RecursionError, SyntaxError):  # Jinja compiles to Python, which has limits of its own.
-            raise CheckpointError(f"the chat template in {origin} is nested too deeply") from None
-        self.variables: frozenset[str] = frozenset(names)
+            variables, keys = zip(*map(sandbox.names_in, self.sources), strict=True)
+        except sandbox.TemplateError as error:
+            raise CheckpointError(f"the chat template in {origin} {error}") from None
+        self.variables: frozenset[str] = frozenset().union(*variables)
+        self._keys: frozenset[str] = frozenset().union(*keys)
 
     def __repr__(self) -> str:
         return f"ChatTemplate(variables={sorted(self.variables)})"
@@ -64,15 +60,16 @@ class ChatTemplate:
 
         `continue_final_message` ends the prompt with the last message's text and overrides `add_generation_prompt`.
         """
-        _check_tools(tools)
-        turns = [_template_message(message) for message in messages]
+        tools, turns = read_tools(tools), [_template_message(message) for message in messages]
+        drop_foreign_arguments(turns, tools or ())
         cut = _mark_end(turns) if continue_final_message else None
-        context = {**self._tokens, "documents": None, **plain_data(options), "tools": plain_data(tools)}
-        template = self._templates[0 if tools is None else -1]
+        context = {**self.tokens, "documents": None, **plain_data(options), "tools": tools, "messages": turns}
+        context["add_generation_prompt"] = add_generation_prompt and not cut
         try:
-            text = template.render(context, messages=turns, add_generation_prompt=add_generation_prompt and not cut)
-        except Exception as error:  # A template is a program, and odd messages can make it fail in any way.
-            raise InputError(f"the chat template cannot render these messages: {error}") from None
+            text = sandbox.render(self.sources[0 if tools is None else -1], context)
+        except sandbox.TemplateError as error:
+            kind = CapacityError if isinstance(error, sandbox.LimitError) else InputError
+            raise kind(f"the chat template {error}") from None
         if cut is None:
             return text
         head, found, tail = text.rpartition(cut)
@@ -80,6 +77,37 @@ class ChatTemplate:
             raise InputError("continue_final_message is set, but the chat template leaves the final message out")
         # If the space after the mark is gone, the template trims messages, and would have trimmed this one.
         return head if tail.startswith(" ") else head.rstrip()
+
+    def check_nothing_is_lost(self, messages: Messages, tools: Tools | None, options: Mapping[str, Any]) -> None:
+        """Templates pass over what they have no place for, so each text and call is marked, and looked for."""
+        turns, marks = [_template_message(message) for message in messages], {}
+        for index, turn in enumerate(turns):
+            self._warn_of_unread_keys(turn)
+            content = turn.get("content")
+            texts = [(part, "text") for part in content] if isinstance(content, list) else [(turn, "content")]
+            names = [(function_of(call), "name") for call in turn.get("tool_calls", ())]
+            for holder, key in (*texts, *names):
+                if holder.get(key, "").strip():
+                    holder[key] += (mark := _unique_mark())
+                    what = "tool_calls" if key == "name" else f"text, as the {turn['role']}'s at this point"
+                    marks[mark] = (
+                        f"this model's chat template would drop messages[{index}]: it has no place for its {what}"
+                    )
+        written = set(re.findall(r"(?=(1\d{38}))", self.render(turns, tools=tools, **options)))
+        for mark, problem in marks.items():
+            if mark not in written:
+                raise InputError(problem)
+
+    def _warn_of_unread_keys(self, turn: Mapping[str, Any]) -> None:
+        """These are common in logs of other models' conversations, and what remains without them is still sound."""
+        unread = [key for key in ("name", "prefix", "partial") if turn.get(key) and key not in self._keys]
+        if turn.get("reasoning_content") and self._keys.isdisjoint(_REASONING_KEYS):
+            unread.append("reasoning_content")
+        for key in unread:
+            # A tool's result is named after its call, which the model has seen.
+            if (key, turn["role"]) != ("name", "tool"):
+                hint = "; use continue_final_message" if key in ("prefix", "partial") else ""
+                warnings.warn(f"this model's chat template does not read a message's {key}{hint}", stacklevel=2)
 
 
 def read_chat_template(files: Mapping[str, bytes]) -> ChatTemplate | None:
@@ -121,11 +149,13 @@ def encode_chat(
     tools: Tools | None = None,
     options: Mapping[str, Any] | None = None,
     context: int | None = None,
+    whole: bool = False,
 ) -> list[int]:
     """The prompt's token ids. Each image or video is the single placeholder that the template writes.
 
     Only the template may write control tokens. One spelt in `messages`, `tools` or `options` stays ordinary text,
-    unless `control_tokens` is set. `context` is as in `Tokenizer.encode`.
+    unless `control_tokens` is set. `context` is as in `Tokenizer.encode`. `whole` makes it an error for the template
+    to drop a part of what `read_messages` gave.
 
     Added tokens that the checkpoint does not mark as special, such as Qwen's `<think>` and `<tool_call>`, become
     their single ids whoever types them, as in transformers. Prompts mention them to describe a format, templates
@@ -134,8 +164,8 @@ def encode_chat(
     options = dict(options or {})
     if reserved := sorted(_RESERVED_OPTIONS & options.keys()):
         raise InputError(f"{reserved[0]} is an argument of its own, not an option of the chat template")
-    _check_tools(tools)
-    for name, value in (("messages", messages), ("tools", tools), ("template options", options)):
+    tools = read_tools(tools)
+    for name, value in (("messages", messages), ("template options", options)):
         if is_too_deep(value):
             raise InputError(f"the {name} are {TOO_DEEP}")
     escape = _unique_mark()
@@ -153,7 +183,10 @@ def encode_chat(
         tools=tools,
         **options,
     )
-    return tokenizer.encode_escaped(text, escape, context=context)
+    token_ids = tokenizer.encode_escaped(text, escape, context=context)
+    if whole:
+        template.check_nothing_is_lost(messages, tools, options)
+    return token_ids
 
 
 def _unique_mark() -> str:
@@ -183,20 +216,10 @@ def _escaper(spellings: Collection[str], escape: str) -> Callable[[str], str]:
     return escape_text
 
 
-def _check_tools(tools: Any) -> None:
-    if tools is None:
-        return
-    if not isinstance(tools, list | tuple):
-        raise InputError(f"tools must be a list of JSON-schema dicts, not {type(tools).__name__}")
-    for index, tool in enumerate(tools):
-        if not isinstance(tool, Mapping):
-            raise InputError(f"tools[{index}] must be a JSON-schema dict, not {type(tool).__name__}")
-
-
 def _template_message(message: Mapping[str, Any]) -> dict[str, Any]:
     """A copy without null keys, with any reasoning under both of the names that templates read."""
     turn = {key: value for key, value in plain_data(message).items() if value is not None}
-    for key in ("reasoning_content", "thinking", "reasoning"):
+    for key in _REASONING_KEYS:
         if key in turn:
             turn.setdefault("reasoning_content", turn[key])
             turn.setdefault("thinking", turn[key])

@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from zoo.configs.media import ImageSettings
 from zoo.errors import InputError
+from zoo.inputs.cells import file_in
 from zoo.inputs.clip import Clip
 from zoo.inputs.colour import image_from_array, to_srgb
 from zoo.inputs.sizing import MAX_PICTURE_PIXELS, check_picture_size, image_size
@@ -61,11 +62,11 @@ def load_image(source: Any, settings: ImageSettings) -> Clip:
 
 def shown_image(source: Any, name: str, *, allow_urls: bool) -> Image.Image:
     """What `read_image` returns, as an RGB image that may be the caller's own and so must not be changed."""
-    if isinstance(source, Image.Image):
-        with _decoding(name):
+    if isinstance(source := file_in(source), Image.Image):
+        with decoding(name):
             return _decode(source, name)
     if is_file_source(source):
-        with open_source(source, name, max_bytes=MAX_DOWNLOAD_BYTES, allow_urls=allow_urls) as file, _decoding(name):
+        with open_source(source, name, max_bytes=MAX_DOWNLOAD_BYTES, allow_urls=allow_urls) as file, decoding(name):
             image = _open(file, name)
             if ImageFile.LOAD_TRUNCATED_IMAGES and image.format in ("JPEG", "MPO", "PNG", "GIF", "BMP", "TIFF", "PPM"):
                 file.seek(0)
@@ -107,7 +108,7 @@ def _upright_turn(image: Image.Image) -> Image.Transpose | None:
 
 
 @contextlib.contextmanager
-def _decoding(name: str) -> Iterator[None]:
+def decoding(name: str) -> Iterator[None]:
     try:
         yield
     except (InputError, MemoryError):

@@ -17,7 +17,7 @@ from zoo.errors import InputError
 
 SUFFIXES = (".safetensors", ".npy")
 LATENTS_KEY = "latents"
-RECORD_KEY, RECORD_VERSION = "zoo_latents", 1
+RECORD_KEY, RECORD_VERSION = "zoo_latents", 2
 _NPY_MARK, _LONGEST_RECORD = f"{RECORD_KEY} ".encode(), 2**20
 
 
@@ -41,7 +41,7 @@ def read_record(file: Path) -> dict[str, Any] | None:
         if (text := _record_text(file)) is None:
             return None
         record = json.loads(text)
-        later = record.pop("version") > RECORD_VERSION
+        later = record["version"] > RECORD_VERSION
     except (OSError, SafetensorError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(f"{file} is unreadable, or has a damaged record ({error!r})") from None
     if later:

@@ -1,16 +1,30 @@
 """Checks a prompt or a list of messages, and separates its text from its images and videos."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from zoo.errors import InputError
+from zoo.inputs.cells import file_in, from_cell, is_gap
+from zoo.inputs.tools import read_tool_calls
 
 MediaKind = Literal["image", "video"]
 
-# "developer" is OpenAI's newer name for "system". Templates tend to drop a role they don't know without a word.
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_MEDIA_TYPES: dict[str, MediaKind] = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
+# OpenAI's other names for two roles. Templates tend to drop a role they don't know without a word.
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
+_TEXT_TYPES = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_MEDIA_TYPES: dict[str, MediaKind] = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **dict.fromkeys(("video", "video_url"), "video"),
+}
+# Other tools read these beside a message's content, and no template here would.
+_MISPLACED = {
+    **dict.fromkeys(("images", "image", "image_url"), "put media in its content as parts, or pass images="),
+    **dict.fromkeys(("videos", "video", "video_url"), "put media in its content as parts, or pass videos="),
+    **dict.fromkeys(("audio", "audios", "attachments", "files"), "no model here takes such input"),
+    **dict.fromkeys(("tools", "functions"), "pass tools="),
+}
 
 
 @dataclass(frozen=True)
@@ -31,36 +45,47 @@ def read_messages(
     """New messages for a chat template, and their media in order of appearance.
 
     Content without media becomes one string, which every template accepts. Other content becomes a list of
-    {"type": "text", "text": ...}, {"type": "image"} and {"type": "video"}. A message's other keys pass through.
+    {"type": "text", "text": ...}, {"type": "image"} and {"type": "video"}. Tool calls get the form that templates
+    read, and a message's other keys pass through.
 
     `images` and `videos` are each one source or a list of them. They fill the parts that name no source, in order;
     where there are no such parts, they go before the text of the last user turn.
     """
-    if isinstance(prompt, str):
+    if isinstance(prompt := from_cell(prompt), str):
         prompt = [{"role": "user", "content": prompt}]
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
         raise InputError(f"a prompt must be a string or a list of messages, not {type(prompt).__name__}")
     if not prompt:
         raise InputError("the list of messages is empty")
-    turns = [_read_message(message, f"messages[{index}]") for index, message in enumerate(prompt)]
+    messages = [from_cell(message) for message in prompt]
+    # Only a table gives a user's message the keys of an assistant's.
+    padded = any(isinstance(m, Mapping) and m.get("role") == "user" and "tool_calls" in m for m in messages)
+    turns = [_read_message(message, f"messages[{index}]", padded) for index, message in enumerate(messages)]
     _attach(turns, "image", _as_sources(images, "images"))
     _attach(turns, "video", _as_sources(videos, "videos"))
     media = [part for _, parts in turns for part in parts if isinstance(part, MediaPart)]
     return [{**message, "content": _template_content(parts)} for message, parts in turns], media
 
 
-def _read_message(message: Any, where: str) -> tuple[dict[str, Any], _Parts]:
+def _read_message(message: Any, where: str, padded: bool) -> tuple[dict[str, Any], _Parts]:
     if not isinstance(message, Mapping):
         raise InputError(f"{where} must be a dict with a role and content, not {type(message).__name__}")
     message = _without_nulls(message)
     role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise InputError(f"{where} has the role {role!r}; the roles are {', '.join(_ROLES)}")
-    if "content" not in message and not message.keys() & {"tool_calls", "reasoning_content"}:
+    if "function_call" in message:
+        legacy = {"type": "function", "function": message.pop("function_call")}
+        message["tool_calls"] = message.get("tool_calls") or [legacy]
+    if "refusal" in message and not message.get("content"):
+        message["content"] = message.pop("refusal")
+    if not message.keys() & {"content", "tool_calls", "reasoning_content", "reasoning", "thinking"}:
         raise InputError(f"{where} has no content; its keys are {list(message)}")
-    for key in ("images", "videos"):
-        if key in message:
-            raise InputError(f"{where} has the key {key!r}; put media in its content as parts, or pass {key}=")
+    if "tool_calls" in message:
+        message["tool_calls"] = read_tool_calls(message["tool_calls"], f"{where}.tool_calls", padded=padded)
+    for key, remedy in _MISPLACED.items():
+        if is_given(message.get(key)):
+            raise InputError(f"{where} has the key {key!r}; {remedy}")
     content = message.get("content", "")
     if isinstance(content, str):
         content = [content]
@@ -71,39 +96,51 @@ def _read_message(message: Any, where: str) -> tuple[dict[str, Any], _Parts]:
 
 
 def _read_part(part: Any, where: str) -> str | MediaPart:
-    if isinstance(part, str):
+    if isinstance(part := from_cell(part), str):
         return part
     if not isinstance(part, Mapping):
         raise InputError(f"{where} must be a dict with a type, not {type(part).__name__}")
     keys = _without_nulls(part)
     part_type = keys.pop("type", next((name for name in (*_MEDIA_TYPES, "text") if name in keys), None))
-    if part_type == "text":
-        if not isinstance(keys.get("text"), str):
-            raise InputError(f"{where}.text must be a string, not {type(keys.get('text')).__name__}")
-        return keys["text"]
-    if not isinstance(part_type, str) or part_type not in _MEDIA_TYPES:
+    if not isinstance(part_type, str) or part_type not in (*_TEXT_TYPES, *_MEDIA_TYPES):
         raise InputError(f"{where} has the type {part_type!r}; the types are text, {', '.join(_MEDIA_TYPES)}")
+    if key := _TEXT_TYPES.get(part_type):
+        if not isinstance(keys.get(key), str):
+            raise InputError(f"{where}.{key} must be a string, not {type(keys.get(key)).__name__}")
+        if media := [name for name in _MISPLACED if is_given(keys.get(name))]:
+            raise InputError(f"{where} is text, but has the key {media[0]!r}; give that a part of its own")
+        return keys[key]
     kind = _MEDIA_TYPES[part_type]
     given = [key for key in (kind, f"{kind}_url", "url", "path", "base64") if key in keys]
     if len(given) > 1:
         raise InputError(f"{where} names its {kind} more than once: {' and '.join(given)}")
     source = keys.pop(given[0]) if given else None
     if given == [f"{kind}_url"] and isinstance(source, Mapping):
-        source = source.get("url")
-        if source is None:
+        keys |= _without_nulls(source)
+        if (source := keys.pop("url", None)) is None:
             raise InputError(f"{where}.{kind}_url has no url")
+    if keys.pop("detail", None) == "low":
+        warnings.warn('"detail": "low" does not shrink a picture here; use max_pixels', stacklevel=2)
+    # A table of text and pictures may fill the other kind's key with an empty string.
+    keys = {key: value for key, value in keys.items() if key != "text" or value != ""}
     if given == ["base64"] and isinstance(source, str) and not source.startswith("data:"):
         source = f"data:;base64,{source}"  # Bare, it would be taken for a path.
-    return MediaPart(kind, source, keys)
+    return MediaPart(kind, file_in(source), keys)
+
+
+def is_given(value: Any) -> bool:
+    """Tables write an absent value as null, as an empty list or as an empty string."""
+    value = from_cell(value)
+    return value is not None and not (isinstance(value, str | list | tuple) and not value)
 
 
 def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
     """API clients and Arrow data sets write every absent key as null."""
-    return {key: value for key, value in values.items() if value is not None}
+    return {key: from_cell(value) for key, value in values.items() if not is_gap(value)}
 
 
 def _as_sources(given: Any, name: str) -> list[Any]:
-    if given is None:
+    if (given := from_cell(given)) is None:
         return []
     # An open file is an iterator and a named tuple is a tuple, yet each is a single source.
     several = (
@@ -113,7 +150,7 @@ def _as_sources(given: Any, name: str) -> list[Any]:
     for index, source in enumerate(sources):
         if source is None:
             raise InputError(f"{name}[{index}] is None")
-    return sources
+    return [file_in(from_cell(source)) for source in sources]
 
 
 def _attach(turns: list[tuple[dict[str, Any], _Parts]], kind: MediaKind, sources: list[Any]) -> None:

@@ -7,6 +7,7 @@ from PIL import Image
 
 from zoo.arguments import is_count
 from zoo.errors import InputError
+from zoo.inputs.cells import from_cell
 from zoo.inputs.images import shown_image
 from zoo.inputs.sizing import Size, check_picture_size
 from zoo.inputs.sources import source_name
@@ -18,6 +19,7 @@ _MOST_CHANNELS = 4
 def to_pixels(images: Any, multiple: Size, *, resize: int | None = None, crop: Crop = None) -> np.ndarray:
     """One image, or a list or stack of them -> [batch, h, w, 3]. Sizes are (width, height); see `Vae.to_pixels`."""
     check_framing(multiple, resize, crop)
+    images = from_cell(images)
     sources = list(images) if isinstance(images, list | tuple) or getattr(images, "ndim", None) == 4 else [images]
     if not sources:
         raise InputError("the list of images is empty")

@@ -10,6 +10,7 @@ from zoo.configs.media import ImageSettings, VideoSettings
 from zoo.configs.model import ModelConfig
 from zoo.errors import CapacityError, InputError
 from zoo.inputs.batch import as_token_ids, check_token_ids
+from zoo.inputs.cells import from_cell
 from zoo.inputs.chat import ChatTemplate, encode_chat
 from zoo.inputs.clip import Clip
 from zoo.inputs.images import load_image
@@ -18,6 +19,7 @@ from zoo.inputs.patches import cut_patches, token_grid
 from zoo.inputs.prompt import Item, MediaRule, Prompt, SeenMedia, build_prompt
 from zoo.inputs.sources import source_name
 from zoo.inputs.tokenizer import Tokenizer
+from zoo.inputs.tools import read_tools
 from zoo.inputs.video import load_video
 from zoo.models.tower import Patches
 
@@ -35,6 +37,13 @@ class PromptOptions:
     control_tokens: bool = False
     image_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     video_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tools", read_tools(self.tools))
+
+    def refuse_template_options(self, reason: str) -> None:
+        if self.tools or self.template_options or self.enable_thinking:
+            raise InputError(f"tools, thinking and template options need a chat template, and {reason}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +67,8 @@ class Processor:
     sight: Sight | None = None
 
     def prepare(self, prompt: Any, options: PromptOptions, *, images: Any = None, videos: Any = None) -> Prompt:
-        if _is_token_ids(prompt):
+        if _is_token_ids(prompt := from_cell(prompt)):
+            options.refuse_template_options("token ids do not go through it")
             token_ids = self._given_ids(prompt)
             _, parts = read_messages("", images=images, videos=videos)
         else:
@@ -133,17 +143,18 @@ class Processor:
             if not isinstance(prompt, str):
                 reason = "raw=True skips the chat template" if options.raw else "this model has no chat template"
                 raise InputError(f"{reason}, so the prompt must be a string or token ids, not messages")
-            if options.tools or options.template_options or options.enable_thinking:
-                raise InputError("tools, thinking and template options need a chat template, and none is in use")
+            options.refuse_template_options("none is in use")
             return self.tokenizer.encode(
                 prompt,
                 control_tokens=options.control_tokens,
                 add_special_tokens=True,
                 context=self.config.decoder.context_length,
             )
-        return self.encode_turns(messages, options)
+        return self.encode_turns(messages, options, whole=True)
 
-    def encode_turns(self, messages: Sequence[Mapping[str, Any]], options: PromptOptions) -> list[int]:
+    def encode_turns(
+        self, messages: Sequence[Mapping[str, Any]], options: PromptOptions, *, whole: bool = False
+    ) -> list[int]:
         """What `read_messages` gave, through the template. Each image or video is still one placeholder."""
         assert self.tokenizer is not None and self.template is not None
         return encode_chat(
@@ -156,6 +167,7 @@ class Processor:
             tools=options.tools,
             options=_template_variables(self.template, options),
             context=self.config.decoder.context_length,
+            whole=whole,
         )
 
     def _expand(
@@ -223,7 +235,7 @@ def check_context(tokens: int, context_length: int) -> None:
 
 def _is_token_ids(prompt: Any) -> bool:
     if isinstance(prompt, list | tuple):
-        return bool(prompt) and not isinstance(prompt[0], str | Mapping)
+        return bool(prompt) and not isinstance(from_cell(prompt[0]), str | Mapping)
     return hasattr(prompt, "__array__") and not isinstance(prompt, str) and hasattr(prompt, "shape")
 
 

@@ -58,6 +58,14 @@ def open_source(source: Any, name: str, *, max_bytes: int, allow_urls: bool) -> 
         yield file
 
 
+def local_path(source: str | os.PathLike[str]) -> str | None:
+    """The file that a path or a file:// URL names. None for any other URL."""
+    scheme = _scheme(source) if isinstance(source, str) else None
+    if scheme == "file":
+        return urllib.request.url2pathname(os.fspath(source)[len("file://") :].removeprefix("localhost"))
+    return None if scheme else os.path.expanduser(source)
+
+
 def _scheme(source: str) -> str | None:
     match = _URL.match(source)
     return (match[1] or match[2]).lower() if match else None
@@ -71,15 +79,13 @@ def _open(source: Any, name: str, stack: contextlib.ExitStack, max_bytes: int, a
         return _download(source, name, stack, max_bytes)
     if scheme == "data":
         source = _data_url_content(source)
-    elif scheme == "file":
-        source = urllib.request.url2pathname(source[len("file://") :].removeprefix("localhost"))
-    elif scheme:
+    elif scheme not in (None, "file"):
         raise InputError(f"{name}: {scheme} URLs are not supported; use http, https, file or data")
 
     if isinstance(source, bytes | bytearray | memoryview):
         return io.BytesIO(source)
     if isinstance(source, str | os.PathLike):
-        source = stack.enter_context(open(os.path.expanduser(source), "rb"))  # noqa: SIM115
+        source = stack.enter_context(open(local_path(source) or "", "rb"))  # noqa: SIM115
     if not isinstance(source.read(0), bytes):
         raise InputError(f"{name} is open in text mode; open it with 'rb'")
     if hasattr(source, "seekable") and source.seekable():

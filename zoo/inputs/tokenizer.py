@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from zoo.checkpoint.source import TOKENIZER_FILES
 from zoo.errors import CapacityError, InputError
 from zoo.inputs.tokenizer_files import named_tokens, read_pipeline, read_settings
 
@@ -24,8 +25,15 @@ class Tokenizer:
     Control tokens are those that the checkpoint marks as special, such as `<|im_end|>`.
     """
 
-    def __init__(self, pipeline: tokenizers.Tokenizer, eos_token: str | None = None) -> None:
-        """Takes `pipeline` over and alters it."""
+    def __init__(
+        self, pipeline: tokenizers.Tokenizer, eos_token: str | None = None, files: Mapping[str, bytes] | None = None
+    ) -> None:
+        """Takes `pipeline` over and alters it. `files` are those that it was read from."""
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos_token}
+        self.files: Mapping[str, bytes] = files or {
+            "tokenizer.json": pipeline.to_str().encode(),
+            "tokenizer_config.json": json.dumps(settings, indent=2).encode(),
+        }
         added = pipeline.get_added_tokens_decoder()
         control = {index: token for index, token in added.items() if token.special}
         self.control_tokens: Mapping[str, int] = {token.content: index for index, token in control.items()}
@@ -125,7 +133,8 @@ def read_tokenizer(files: Mapping[str, bytes]) -> Tokenizer | None:
     """
     settings = read_settings(files)
     pipeline = read_pipeline(files, settings)
-    return None if pipeline is None else Tokenizer(pipeline, named_tokens(settings).get("eos_token"))
+    own = {name: files[name] for name in TOKENIZER_FILES if name in files}
+    return None if pipeline is None else Tokenizer(pipeline, named_tokens(settings).get("eos_token"), own)
 
 
 def _as_id_list(ids: Any) -> list[int]:

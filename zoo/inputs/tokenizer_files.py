@@ -13,10 +13,14 @@ from zoo.errors import CheckpointError
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Qwen3.5 keeps a combining mark with its letter.
+_QWEN3_5_WORDS = _QWEN_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+_QWEN_CLASSES = ("Qwen2Tokenizer", "Qwen3_5Tokenizer")
 # Older configs leave these to the tokenizer's class.
 _IMPLIED_TOKENS = {
     "GPT2Tokenizer": {"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>"},
     "Qwen2Tokenizer": {"eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>"},
+    "Qwen3_5Tokenizer": {"eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>"},
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
 }
 
@@ -80,11 +84,11 @@ def _from_tokenizer_json(files: Mapping[str, bytes], settings: Fields) -> tokeni
         raise CheckpointError(f"tokenizer.json cannot be read: {error}{hint}") from None
     pipeline.no_truncation()
     pipeline.no_padding()
-    _apply_class_rules(pipeline, settings)
+    _apply_class_rules(pipeline, files, settings)
     return pipeline
 
 
-def _apply_class_rules(pipeline: tokenizers.Tokenizer, settings: Fields) -> None:
+def _apply_class_rules(pipeline: tokenizers.Tokenizer, files: Mapping[str, bytes], settings: Fields) -> None:
     """For these classes transformers cuts text its own way, whatever tokenizer.json says, and our ids match its."""
     kind = _class_name(settings)
     if kind == "GPT2Tokenizer" and isinstance(pipeline.decoder, decoders.ByteLevel):
@@ -96,6 +100,25 @@ def _apply_class_rules(pipeline: tokenizers.Tokenizer, settings: Fields) -> None
         prefixed = settings.flag("add_prefix_space", True)
         pipeline.normalizer = normalizers.Sequence([])
         pipeline.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme if prefixed else "never", split=False)
+    elif "pretokenize_regex" in settings or (kind in _QWEN_CLASSES and _is_qwen3_5(files, settings)):
+        # Saving through Qwen2's class writes Qwen2's rule into the file, whichever rule the model has.
+        _cut_as_qwen(pipeline, files, settings)
+
+
+def _is_qwen3_5(files: Mapping[str, bytes], settings: Fields) -> bool:
+    model_type = str(read_fields(files, "config.json").get("model_type", ""))
+    return _class_name(settings) == "Qwen3_5Tokenizer" or model_type.startswith("qwen3_5")
+
+
+def _cut_as_qwen(pipeline: tokenizers.Tokenizer, files: Mapping[str, bytes], settings: Fields) -> None:
+    usual = _QWEN3_5_WORDS if _is_qwen3_5(files, settings) else _QWEN_WORDS
+    try:
+        words = tokenizers.Regex(settings.get("pretokenize_regex", usual))
+    except Exception as error:
+        raise settings.error("pretokenize_regex", f"is no regular expression: {error}") from None
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=settings.flag("add_prefix_space", False), use_regex=False)
+    pipeline.normalizer = normalizers.NFC()
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(words, "isolated"), to_bytes])
 
 
 def _from_vocabulary(files: Mapping[str, bytes], settings: Fields) -> tokenizers.Tokenizer:
@@ -103,7 +126,7 @@ def _from_vocabulary(files: Mapping[str, bytes], settings: Fields) -> tokenizers
         if name not in files:
             raise CheckpointError(f"{name} is missing: a tokenizer needs tokenizer.json, or vocab.json and merges.txt")
     kind = _class_name(settings)
-    if kind not in ("GPT2Tokenizer", "Qwen2Tokenizer"):
+    if kind not in ("GPT2Tokenizer", *_QWEN_CLASSES):
         raise settings.error("tokenizer_class", f"is {kind or None!r}, which cannot be built without tokenizer.json")
     vocabulary = parse_json(files["vocab.json"], "vocab.json")
     lines = read_text(files, "merges.txt").split("\n")
@@ -112,13 +135,10 @@ def _from_vocabulary(files: Mapping[str, bytes], settings: Fields) -> tokenizers
         pipeline = tokenizers.Tokenizer(models.BPE(vocabulary, merges))
     except Exception as error:
         raise CheckpointError(f"vocab.json and merges.txt do not make a tokenizer: {error}") from None
-    prefixed = settings.flag("add_prefix_space", False)
-    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=prefixed, use_regex=kind == "GPT2Tokenizer")]
-    if kind == "Qwen2Tokenizer":
-        words = tokenizers.Regex(settings.get("pretokenize_regex", _QWEN_WORDS))
-        steps.insert(0, pre_tokenizers.Split(words, "isolated"))
-        pipeline.normalizer = normalizers.NFC()
-    pipeline.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    if kind in _QWEN_CLASSES:
+        _cut_as_qwen(pipeline, files, settings)
+    else:
+        pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=settings.flag("add_prefix_space", False))
     pipeline.decoder = decoders.ByteLevel()
     return pipeline
 

@@ -12,6 +12,8 @@ import numpy as np
 
 from zoo.configs.media import QWEN3_VL_VIDEOS, VideoSettings
 from zoo.errors import InputError
+from zoo.inputs.animation import Animation, is_animation
+from zoo.inputs.cells import file_in, from_cell
 from zoo.inputs.clip import Clip
 from zoo.inputs.images import shown_image
 from zoo.inputs.resampling import resize_frame
@@ -83,7 +85,7 @@ def read_video(
         allow_urls: Whether http(s) URLs may be fetched.
     """
     name = source_name(source, "video")
-    if fps is None and is_file_source(source):
+    if fps is None and is_file_source(file_in(source)):
         min_frames = max_frames
     settings = QWEN3_VL_VIDEOS.with_options(
         fps=fps, min_frames=min_frames, max_frames=max_frames, max_pixels=max_pixels, start=start, end=end
@@ -120,17 +122,22 @@ class _Selection:
 
 @contextlib.contextmanager
 def _select(source: Any, settings: VideoSettings, name: str, allow_urls: bool) -> Iterator[_Selection]:
-    if not is_file_source(source):
+    if not is_file_source(source := file_in(source)):
         yield _select_loose(source, settings, name, allow_urls)
         return
+    with open_source(source, name, max_bytes=MAX_DOWNLOAD_BYTES, allow_urls=allow_urls) as file:
+        reader = Animation if is_animation(file) else _video_reader(name)
+        video = reader(file, name, settings.start, settings.end)
+        sample = sample_frames(video.timeline, settings, name)
+        yield _Selection(video.frames(sample.indices), sample.timestamps, sample.fps, video.size)
+
+
+def _video_reader(name: str) -> Any:
     if importlib.util.find_spec("av") is None:
         raise InputError(f"reading {name} needs PyAV: pip install av, or pass a list of frames")
     from zoo.inputs.video_file import VideoFile
 
-    with open_source(source, name, max_bytes=MAX_DOWNLOAD_BYTES, allow_urls=allow_urls) as file:
-        video = VideoFile(file, name, settings.start, settings.end)
-        sample = sample_frames(video.timeline, settings, name)
-        yield _Selection(video.frames(sample.indices), sample.timestamps, sample.fps, video.size)
+    return VideoFile
 
 
 def _select_loose(source: Any, settings: VideoSettings, name: str, allow_urls: bool) -> _Selection:
@@ -154,7 +161,7 @@ def _select_loose(source: Any, settings: VideoSettings, name: str, allow_urls: b
 
 
 def _frame_sequence(source: Any, name: str) -> Sequence[Any] | np.ndarray:
-    if hasattr(source, "__array__"):
+    if hasattr(source := from_cell(source), "__array__"):
         source = np.asarray(source)
         if source.ndim != 4 or not 1 <= source.shape[3] <= 4:
             raise InputError(f"{name} has shape {source.shape}; a video array is [frames, height, width, channels]")

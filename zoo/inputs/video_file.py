@@ -78,7 +78,8 @@ class VideoFile:
             streams = [one for one in container.streams.video if not one.disposition & one.disposition.attached_pic]
             if not streams:
                 raise InputError(f"{self._name} has no video stream")
-            stream = max(streams, key=lambda one: bool(one.disposition & one.disposition.default))
+            # A still that stands for the video may come first, as in an image sequence.
+            stream = max(streams, key=lambda one: (one.frames != 1, bool(one.disposition & one.disposition.default)))
             if stream.codec_context is None:
                 raise InputError(f"{self._name} uses a video codec that this build of FFmpeg cannot decode")
             yield stream

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable
 
 from zoo.generation.row import Row, RowMaker
 from zoo.generation.scheduler import Scheduler
 from zoo.generation.settings import check_setting
-from zoo.inputs.processor import Processor, PromptOptions
+from zoo.inputs.processor import PromptOptions
+from zoo.inputs.row_fields import options_with, with_system
+from zoo.jobs.media import JobProcessor, MediaFiles
 from zoo.jobs.rows import Record, Task
 
 
@@ -16,7 +18,7 @@ class Answerer:
     """`system` opens every conversation that has no system message of its own."""
 
     maker: RowMaker
-    processor: Processor
+    processor: JobProcessor
     rendering: PromptOptions
     system: str | None
     rows_that_fit: Callable[[int, int], int]
@@ -28,27 +30,30 @@ class Answerer:
             sight.images.with_options(**self.rendering.image_options)
             sight.videos.with_options(**self.rendering.video_options)
         if self.processor.tokenizer is not None and not self.rendering.continue_final_message:
-            self._prepare(Task(0, "", {"prompt": "?"}))
+            self.prepare(Task(0, "", {"prompt": "?"}))
 
-    def __call__(self, tasks: Iterable[Task]) -> Generator[list[tuple[Task, Record]], None, None]:
-        """What has ended since the last list, about once a second or sooner."""
-        scheduler = Scheduler(self.maker, tasks, self._prepare, self.rows_that_fit, self.slots)
+    def __call__(
+        self, tasks: Iterable[Task], prepare: Callable[[Task], Row] | None = None
+    ) -> Generator[list[tuple[Task, Record]], None, None]:
+        """What has ended since the last list, about once a second or sooner. Several threads call `prepare`."""
+        scheduler = Scheduler(self.maker, tasks, prepare or self.prepare, self.rows_that_fit, self.slots)
         with contextlib.closing(iter(scheduler)) as bursts:
             for ended in bursts:
                 yield [(task, self._record(task, outcome)) for task, outcome in ended]
 
-    def _prepare(self, task: Task) -> Row:
-        prompt, request = task.prompt(), task.request
-        if "max_new_tokens" in request:
-            check_setting("max_new_tokens", request["max_new_tokens"])
-        if self.system is not None:
-            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            opening = turns[0] if isinstance(turns, list | tuple) and turns else None
-            if isinstance(opening, Mapping) and opening.get("role") not in ("system", "developer"):
-                prompt = [{"role": "system", "content": self.system}, *turns]
-        media = {name: request.get(name) for name in ("images", "videos")}
-        key = task.random_key(int(self.maker.settings.seed or 0))
-        return self.maker(self.processor.prepare(prompt, self.rendering, **media), key, request.get("max_new_tokens"))
+    def prepare(self, task: Task, files: MediaFiles | None = None) -> Row:
+        prompt, fields = task.prompt(), task.fields
+        for name in fields.keys() & {"max_new_tokens", "seed"}:
+            check_setting(name, fields[name])
+        processor = dataclasses.replace(self.processor, files=files or self.processor.files)
+        prepared = processor.prepare(
+            with_system(prompt, fields.get("system"), self.system),
+            options_with(self.rendering, fields),
+            images=fields.get("images"),
+            videos=fields.get("videos"),
+        )
+        key = task.random_key(int(fields.get("seed", self.maker.settings.seed or 0)))
+        return self.maker(prepared, key, fields.get("max_new_tokens"))
 
     def _record(self, task: Task, outcome: Row | Exception) -> Record:
         if isinstance(outcome, Exception):

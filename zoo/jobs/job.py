@@ -2,24 +2,26 @@
 
 import contextlib
 import dataclasses
+import json
 import time
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from zoo.errors import JobError
-from zoo.generation.scheduler import TOO_LARGE
+from zoo.generation.row import Row
 from zoo.jobs.answering import Answerer
 from zoo.jobs.jsonl import encode_line
 from zoo.jobs.ledger import Ledger
 from zoo.jobs.manifest import Manifest
 from zoo.jobs.outputs import Output
-from zoo.jobs.rows import UNWRITABLE, Record, Task, key_of, read_tasks
+from zoo.jobs.resuming import Resumer
+from zoo.jobs.row_hash import RowHash, RowHasher, request_hash
+from zoo.jobs.rows import Record, Task, key_of
 from zoo.jobs.summary import Summary
 
 
-def answer_rows(answerer: Answerer, rows: Iterable[Any]) -> Generator[Record, None, None]:
+def answer_rows(answerer: Answerer, tasks: Iterable[Task]) -> Generator[Record, None, None]:
     """Records as their rows end. Nothing is stored."""
-    with contextlib.closing(Ledger()) as ledger, contextlib.closing(answerer(_met(rows, ledger))) as bursts:
+    with contextlib.closing(Ledger()) as ledger, contextlib.closing(answerer(_met(tasks, ledger))) as bursts:
         for ended in bursts:
             yield from (record for _, record in ended)
 
@@ -36,46 +38,54 @@ class Job:
     retry_errors: bool
     save_every: float
     summary: Summary = dataclasses.field(default_factory=Summary)
+    _hashes: dict[str, RowHash] = dataclasses.field(default_factory=dict)
 
-    def run(self, rows: Iterable[Any], manifest: Manifest) -> Summary:
+    def run(self, tasks: Iterable[Task], manifest: Manifest) -> Summary:
         began = time.monotonic()
         with contextlib.closing(Ledger()) as ledger, contextlib.closing(self.output):
             self.output.claim(manifest)
             for record, span in self.output.records():
                 ledger.note(record, span)
             try:
-                self._answer(self._pending(rows, ledger), ledger)
+                self._answer(self._pending(tasks, ledger), ledger)
             finally:
                 self.output.save()
             self.output.finish(ledger)
+            self.summary.left_over = ledger.count_left()
         self.summary.seconds = time.monotonic() - began
         return self.summary
 
-    def _pending(self, rows: Iterable[Any], ledger: Ledger) -> Iterator[Task]:
-        for task in _met(rows, ledger):
-            if task.host(self.host_count) == self.host_index:
-                known = ledger.result(task.id)
-                changed = known is not None and known.row_hash != task.row_hash
-                # These errors can be cured without changing the request, and cost nothing to meet again.
-                curable = known is not None and any(cause in (known.error or "") for cause in (TOO_LARGE, UNWRITABLE))
-                if known is None or (known.error is not None and (changed or curable or self.retry_errors)):
-                    yield task.storable()
-                    continue
-                if changed:
-                    raise JobError(
-                        f"{task.place} (id {key_of(task.id)}) is not the row that the output has an answer to; "
-                        "give it a new id, or use a new output"
-                    )
-                self.summary.resumed += 1
-                self.summary.count(task.id, known.error, known.cut_off)
-            self.bar.update()
+    def _pending(self, tasks: Iterable[Task], ledger: Ledger) -> Iterator[Task]:
+        with contextlib.closing(Resumer(self.answerer.processor.files, self.retry_errors)) as resumer:
+            for task in _met(tasks, ledger):
+                if task.host(self.host_count) == self.host_index:
+                    task, known = task.storable(), ledger.result(task.id)
+                    if known is None or not resumer.keeps(known, task):
+                        yield task
+                        continue
+                    self.summary.resumed += 1
+                    self.summary.count(task.id, known.error, known.cut_off)
+                self.bar.update()
+            resumer.finish()
+
+    def _prepare(self, task: Task) -> Row:
+        files = dataclasses.replace(self.answerer.processor.files, fetched={})
+        hasher = RowHasher(task, files)
+        # The stamp comes first, so that a file which changes meanwhile is looked at again.
+        row_hash = self._hashes[key_of(task.id)] = RowHash(request_hash(task), stamp=hasher.stamp())
+        row = self.answerer.prepare(task, files)
+        self._hashes[key_of(task.id)] = row_hash._replace(content=hasher.content())
+        return row
 
     def _answer(self, tasks: Iterator[Task], ledger: Ledger) -> None:
         summary, saved = self.summary, time.monotonic()
-        with contextlib.closing(self.answerer(tasks)) as bursts:
+        with contextlib.closing(self.answerer(tasks, self._prepare)) as bursts:
             for ended in bursts:
                 for task, record in ended:
-                    ledger.note(stored := record | {"row_hash": task.row_hash}, self.output.add(encode_line(stored)))
+                    row_hash = self._hashes.pop(key_of(task.id), None) or RowHash(request_hash(task))
+                    row_hash = row_hash._replace(content="") if "error" in record else row_hash
+                    line = encode_line(record | {"row_hash": str(row_hash)})
+                    ledger.note(json.loads(line), self.output.add(line))
                     summary.count(task.id, record.get("error"), record.get("finish_reason") == "length")
                     summary.prompt_tokens += record.get("prompt_tokens", 0)
                     summary.new_tokens += record.get("new_tokens", 0)
@@ -86,7 +96,7 @@ class Job:
                     saved = time.monotonic()
 
 
-def _met(rows: Iterable[Any], ledger: Ledger) -> Iterator[Task]:
-    for task in read_tasks(rows):
+def _met(tasks: Iterable[Task], ledger: Ledger) -> Iterator[Task]:
+    for task in tasks:
         ledger.meet(task)
         yield task

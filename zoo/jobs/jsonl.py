@@ -3,18 +3,20 @@
 import codecs
 import contextlib
 import datetime
+import decimal
 import gzip
 import io
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from zoo.configs.json_values import load_json
 from zoo.errors import InputError
+from zoo.inputs.cells import from_cell, is_gap, is_table, rows_of
 from zoo.inputs.sources import source_name
 from zoo.jobs.storage import explained, file_system, is_local
 
@@ -31,6 +33,19 @@ class Line(NamedTuple):
     number: int
     value: Any
     error: str | None = None
+
+
+def rows_in(data: Any) -> Iterable[Any]:
+    """The `Line`s of a file that is named, the rows of a table, or the items of any other collection."""
+    if isinstance(data, str | os.PathLike):
+        return read_lines(os.fsdecode(data))
+    if is_table(data):
+        return rows_of(data)
+    if hasattr(data, "readline"):
+        raise InputError("the rows are an open file, whose lines would be taken for prompts; give its path")
+    if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
+        raise InputError(f"the rows must be a JSON Lines file, a table or a list of dicts, not a {type(data).__name__}")
+    return data
 
 
 def read_lines(location: str) -> Iterator[Line]:
@@ -58,12 +73,16 @@ def encode_line(record: Mapping[str, Any]) -> bytes:
 
 
 def _plain(value: Any) -> Any:
+    if is_gap(value):
+        return None
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
+    if isinstance(value, os.PathLike | decimal.Decimal):
+        return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+    if (plain := from_cell(value)) is not value:
+        return plain
     raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -15,44 +15,57 @@ from zoo.generation.settings import History, LogitsProcessor, Settings
 from zoo.inputs.processor import PromptOptions
 from zoo.models.fingerprint import digest
 
-FORMAT_KEY, FORMAT_VERSION = "zoo_job_format", 1
+FORMAT_KEY, FORMAT_VERSION = "zoo_job_format", 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """Both parts hold plain JSON values."""
+    """`model` and `settings` hold plain JSON values. `in_format_1` describes the model as that format did.
+
+    An upgraded manifest has the `earlier_tag` that its output's parts are named by.
+    """
 
     model: Mapping[str, Any]
     settings: Mapping[str, Any]
+    in_format_1: Callable[[], Mapping[str, Any]] = dict
+    version: int = FORMAT_VERSION
+    earlier_tag: str | None = None
 
     def encode(self) -> bytes:
-        return json.dumps({FORMAT_KEY: FORMAT_VERSION, **vars(self)}, indent=2).encode() + b"\n"
+        values = {FORMAT_KEY: self.version, "model": self.model, "settings": self.settings}
+        return json.dumps(values | ({"tag": self.earlier_tag} if self.earlier_tag else {}), indent=2).encode() + b"\n"
 
     @property
     def tag(self) -> str:
-        return digest(json.dumps(vars(self), sort_keys=True).encode())
+        described = json.dumps({"model": self.model, "settings": self.settings}, sort_keys=True)
+        return self.earlier_tag or digest(described.encode())
 
     @classmethod
     def decode(cls, content: bytes, name: str) -> "Manifest":
         try:
             values = json.loads(content)
-            if values[FORMAT_KEY] > FORMAT_VERSION:
-                version = values[FORMAT_KEY]
+            if (version := values[FORMAT_KEY]) > FORMAT_VERSION:
                 raise JobError(f"{name} has format version {version}, written by a later zoo; upgrade flax-zoo")
-            return cls(dict(values["model"]), dict(values["settings"]))
+            return cls(dict(values["model"]), dict(values["settings"]), dict, version, values.get("tag"))
         except (ValueError, TypeError, KeyError) as error:
             raise JobError(f"{name} is damaged, or is not a job's manifest ({error!r})") from None
 
-    def require_same(self, stored: "Manifest", output: str) -> None:
-        for part, what in (("model", "another model"), ("settings", "other settings")):
-            then, now = getattr(stored, part), getattr(self, part)
+    def resume(self, stored: "Manifest", output: str) -> "Manifest | None":
+        """Refuses the output of another job. Returns what to store in place of a manifest of format 1."""
+        model = self.in_format_1() if stored.version == 1 else self.model
+        for what, then, now in (
+            ("another model", stored.model, model),
+            ("other settings", stored.settings, self.settings),
+        ):
             changes = [
                 f"{key} was {_shown(then.get(key))} and is now {_shown(now.get(key))}"
                 for key in {**then, **now}
-                if then.get(key) != now.get(key)
+                # A template writes tools out, so the order of their keys counts.
+                if then.get(key) != now.get(key) or (key == "tools" and repr(then[key]) != repr(now[key]))
             ]
             if changes:
                 raise JobError(f"{output} was made with {what}: {'; '.join(changes)}. Go back, or use a new output")
+        return dataclasses.replace(self, earlier_tag=stored.tag) if stored.version == 1 else None
 
 
 def describe_settings(settings: Settings, rendering: PromptOptions, system: str | None, vocab: int) -> dict[str, Any]:

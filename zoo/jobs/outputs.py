@@ -11,10 +11,11 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from zoo.errors import JobError
+from zoo.files import remove_leftovers, try_lock, write_whole
 from zoo.jobs.ledger import Ledger, Span
 from zoo.jobs.manifest import Manifest
 from zoo.jobs.rows import Record
-from zoo.jobs.storage import explained, file_system, is_local, scheme_of, try_lock, write_whole
+from zoo.jobs.storage import explained, file_system, is_local, scheme_of
 
 _RESUMES = "; the rows saved so far are kept, and the same job resumes from them"
 _LARGEST_PART = 8 * 2**20
@@ -84,10 +85,12 @@ class GrowingFile(Output):
             self._file = io.FileIO(self._path, "a")
             if not try_lock(self._file.fileno()):
                 raise JobError(f"another job is writing {self._name}")
+            remove_leftovers(os.path.dirname(self._path), shared=True)
             if not os.path.getsize(self._path):
                 write_whole(self._manifest, [manifest.encode()])
                 return
-            manifest.require_same(self._stored_manifest(), self._name)
+            if upgraded := manifest.resume(self._stored_manifest(), self._name):
+                write_whole(self._manifest, [upgraded.encode()])
             self._size = sum(len(line) for line in self.lines() if line.endswith(b"\n"))
             self._file.truncate(self._size)
 
@@ -125,7 +128,7 @@ class GrowingFile(Output):
             end = end + span.size if span.start == end else -1
         if end != self._size:
             with explained("sort", self._name, _RESUMES):
-                write_whole(self._path, self._read(ledger.spans()), f"{self._path}.sorting")
+                write_whole(self._path, self._read(ledger.spans()))
 
     def close(self) -> None:
         if self._file is not None:
@@ -159,9 +162,13 @@ class Parts(Output):
         with explained("write", self._name):
             if self._store.isfile(self._folder):
                 raise JobError(f"{self._name} is a file, but in a bucket or with several hosts the output is a folder")
+            if is_local(self._name):
+                remove_leftovers(self._folder, shared=True)
             if not self._store.exists(f"{self._folder}/job.json") and not self._list():
                 self._put("job.json", manifest.encode())
-        manifest.require_same(self._stored_manifest(), self._name)
+        if upgraded := manifest.resume(self._stored_manifest(), self._name):
+            with explained("write", self._name):
+                self._put("job.json", upgraded.encode())
         self.inspect()
 
     def inspect(self) -> None:

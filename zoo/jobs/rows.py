@@ -1,30 +1,53 @@
 """A job's rows, and the records that are made of them."""
 
 import dataclasses
-import functools
 import hashlib
 import json
-import math
-import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from zoo.errors import InputError, ZooError
 from zoo.generation.reply import Reply
+from zoo.inputs.cells import from_cell, is_gap
+from zoo.inputs.messages import is_given
+from zoo.inputs.row_fields import PROMPT_FIELDS, given_fields, unread_inputs
 from zoo.jobs.jsonl import Line, encode_line
 
 Record = dict[str, Any]
 
 UNWRITABLE = "cannot be stored"
-_REQUEST_KEYS = ("prompt", "messages", "images", "videos", "max_new_tokens")
-_RESULT_KEYS = frozenset(
+RESULT_KEYS = frozenset(
     {"text", "reasoning", "finish_reason", "prompt_tokens", "new_tokens", "token_ids", "logprobs", "top_logprobs"}
     | {"error", "partial_text", "row_hash"}
 )
+# These are never copied to a record. They are all that format 1 read.
+REQUEST_KEYS = ("prompt", "messages", "images", "videos", "max_new_tokens")
+_FIELDS = (
+    *PROMPT_FIELDS,
+    ("max_new_tokens", "max_completion_tokens", "max_tokens"),
+    *((name,) for name in ("seed", "raw", "add_generation_prompt", "continue_final_message")),
+)
+_OF_THE_JOB = (
+    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "stop", "stop_token_ids"),
+    *("ignore_eos", "json_schema", "control_tokens"),
+)
+_REFUSED = {
+    **dict.fromkeys(_OF_THE_JOB, "it is an option of the whole job"),
+    **dict.fromkeys(("response_format", "guided_json"), "give the job a json_schema"),
+    **dict.fromkeys(("sampling_params", "generation_config", "do_sample"), "give the job its options"),
+    "reasoning_effort": 'use "template_options", if the template has it',
+    **dict.fromkeys(
+        ("frequency_penalty", "logit_bias", "min_tokens", "tool_choice", "guided_choice", "guided_regex"),
+        "there is no such option",
+    ),
+}
+_NEUTRAL = {"tool_choice": "auto", "frequency_penalty": 0, "min_tokens": 0, "n": 1, "logprobs": False}
+# Requests have these, but so does plain data.
+_DOUBTFUL = ("n", "model", "logprobs", "top_logprobs")
 
 
 def key_of(row_id: Any) -> str:
@@ -33,22 +56,19 @@ def key_of(row_id: Any) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """One row: what it asks of the model, and the fields that only pass through. `place` says where it stood."""
+    """One row. `place` says where it stood.
+
+    `fields` is all that it asks of the model, under our names. `request` holds its `REQUEST_KEYS` as they were written,
+    and `extras` what its record copies. `beyond_format_1` says that a field counts which format 1 passed over.
+    """
 
     id: str | int | float
     place: str
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     request: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     error: str | None = None
-
-    @functools.cached_property
-    def row_hash(self) -> str:
-        """Tells whether a stored result answers this very request."""
-        try:
-            text = json.dumps(self.request, sort_keys=True, default=_described)
-        except (TypeError, ValueError, RecursionError):  # Such a request gets an error record anyway.
-            text = ""
-        return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+    beyond_format_1: bool = False
 
     def host(self, hosts: int) -> int:
         """From the id, so that hosts agree even if each reads the rows in another order."""
@@ -60,11 +80,11 @@ class Task:
     def prompt(self) -> Any:
         if self.error is not None:
             raise InputError(self.error)
-        given = [key for key in ("prompt", "messages") if key in self.request]
+        given = [key for key in ("prompt", "messages") if key in self.fields]
         if len(given) != 1:
             found = "both" if given else f"only {', '.join(map(str, [*self.request, *self.extras])) or 'an id'}"
             raise InputError(f'a row needs either "prompt" or "messages", and this one has {found}')
-        return self.request[given[0]]
+        return self.fields[given[0]]
 
     def answered(self, reply: Reply, *, with_token_ids: bool, as_json: bool) -> Record:
         fields: Record = {"text": reply.text}
@@ -80,81 +100,102 @@ class Task:
             "logprobs": reply.logprobs,
             "top_logprobs": reply.top_logprobs and [list(map(list, top.items())) for top in reply.top_logprobs],
         }
-        return self._record(fields | {name: value for name, value in details.items() if value is not None})
+        return self.record(fields | {name: value for name, value in details.items() if value is not None})
 
     def failed(self, error: Exception) -> Record:
-        return self._record({"error": str(error) if isinstance(error, ZooError) else repr(error)})
+        return self.record({"error": str(error) if isinstance(error, ZooError) else repr(error)})
 
     def storable(self) -> "Task":
-        """This task, or a failed one if one of its extra fields could not be written."""
+        """Without the extra fields that cannot be written. That is an error, unless the model reads the field."""
         task = self
         for name, value in self.extras.items():
             try:
                 encode_line({name: value})
             except (TypeError, ValueError, RecursionError) as error:
                 extras = {key: kept for key, kept in task.extras.items() if key != name}
-                task = dataclasses.replace(task, extras=extras, error=f"field {name!r} {UNWRITABLE}: {error}")
+                is_read = any(name in names and names[0] in self.fields for names in _FIELDS)
+                problem = task.error if is_read else f"field {name!r} {UNWRITABLE}: {error}"
+                task = dataclasses.replace(task, extras=extras, error=problem)
         return task
+
+    def record(self, fields: Record) -> Record:
+        record = {"id": self.id, **fields}
+        for name, value in self.extras.items():
+            stored = name
+            while stored in RESULT_KEYS or (stored != name and stored in self.extras):
+                stored = f"input_{stored}"
+            record[stored] = value
+        return record
 
     @property
     def _id_number(self) -> int:
         return int.from_bytes(hashlib.blake2b(key_of(self.id).encode(), digest_size=16).digest())
 
-    def _record(self, fields: Record) -> Record:
-        record = {"id": self.id, **fields}
-        for name, value in self.extras.items():
-            stored = name
-            while stored in _RESULT_KEYS or (stored != name and stored in self.extras):
-                stored = f"input_{stored}"
-            record[stored] = value
-        return record
 
-
-def read_tasks(rows: Iterable[Any]) -> Iterator[Task]:
-    """A row without an id gets its number among the rows, from 0."""
-    warned = set()
+def read_tasks(rows: Iterable[Any], carry: Collection[str] = ()) -> Iterator[Task]:
+    """A row without an id gets its number among the rows, from 0. The fields in `carry` are only copied."""
+    doubtful = [name for name in _DOUBTFUL if name not in carry]
     for position, row in enumerate(rows):
         place = f"line {row.number}" if isinstance(row, Line) else f"row {position}"
-        task = _task(row.value, position, place, row.error) if isinstance(row, Line) else _task(row, position, place)
-        for name in ("image", "video", "system", "max_tokens", "temperature", "json_schema"):
-            if name in task.extras and f"{name}s" not in task.request and name not in warned:
-                warned.add(name)
-                used = ", ".join(_REQUEST_KEYS)
-                warnings.warn(f'{place}: "{name}" is only passed through; the model gets {used}', stacklevel=2)
+        value, error = (row.value, row.error) if isinstance(row, Line) else (row, None)
+        task = _task(from_cell(value), position, place, error, carry)
+        for name in [name for name in doubtful if _is_set(task.extras, name)]:
+            doubtful.remove(name)
+            warnings.warn(f'{place}: "{name}" is only copied to the record; name it in carry to say so', stacklevel=2)
         yield task
 
 
-def _task(row: Any, position: int, place: str, error: str | None = None) -> Task:
+def _task(row: Any, position: int, place: str, error: str | None, carry: Collection[str]) -> Task:
     row = {"prompt": row} if isinstance(row, str) else row
     if error is None and not isinstance(row, Mapping):
         error = f"{place} must be an object with a prompt or messages, not {type(row).__name__}"
     if error is None:
-        given = {key: value for key in ("id", *_REQUEST_KEYS) if (value := _cell(row.get(key))) is not None}
-        row_id = given.pop("id", position)
+        request = {key: value for key in ("id", *REQUEST_KEYS) if (value := _number(row.get(key))) is not None}
+        row_id = request.pop("id", position)
         if not isinstance(row_id, str | int | float):
             error = f"the id of {place} must be a string or a number, not {row_id!r}"
     if error is not None:
         # Not the bare number, which may well be another row's id.
         return Task(f"unreadable row {position}", place, error=error)
-    if isinstance(limit := given.get("max_new_tokens"), str) and re.fullmatch(r"\s*[0-9]{1,18}\s*", limit):
-        given["max_new_tokens"] = int(limit)
-    return Task(row_id, place, given, {key: row[key] for key in row if key not in ("id", *_REQUEST_KEYS)})
+    if "max_new_tokens" in request:
+        request["max_new_tokens"] = _count(request["max_new_tokens"])
+    extras = {key: row[key] for key in row if key not in ("id", *REQUEST_KEYS)}
+    try:
+        fields = _fields(request | {key: value for key, value in extras.items() if key not in carry})
+    except InputError as problem:
+        return Task(row_id, place, {}, request, extras, str(problem), beyond_format_1=True)
+    return Task(row_id, place, fields, request, extras, beyond_format_1=not fields.keys() <= _given_in(request))
 
 
-def _cell(value: Any) -> Any:
+def _fields(row: dict[Any, Any]) -> dict[str, Any]:
+    fields = {key: row[key] for key in ("prompt", "messages") if key in row}
+    if row.keys() == fields.keys():
+        return fields
+    # Data sets have a column of this name for a text as it was found.
+    if not isinstance(from_cell(row.get("raw")), bool):
+        row.pop("raw", None)
+    fields |= given_fields(row, _FIELDS)
+    refused = {name: _REFUSED[name] for name in row if name in _REFUSED and _is_set(row, name)}
+    for name, remedy in (unread_inputs(row, fields) | refused).items():
+        raise InputError(f'a row\'s "{name}" is not read: {remedy}. If it is only data, name it in carry (--carry)')
+    return fields | {name: _count(fields[name]) for name in ("max_new_tokens", "seed") if name in fields}
+
+
+def _given_in(request: Mapping[str, Any]) -> set[str]:
+    return {key for key, value in request.items() if key in ("prompt", "messages") or is_given(value)}
+
+
+def _is_set(row: Mapping[Any, Any], name: str) -> bool:
+    if name not in row or not is_given(row[name]):
+        return False
+    return not (isinstance(value := from_cell(row[name]), str | int | float) and value == _NEUTRAL.get(name))
+
+
+def _number(value: Any) -> Any:
     """A data frame marks a gap with NaN, and turns the whole numbers of that column into floats."""
     value = value.item() if isinstance(value, np.generic) else value
-    if not isinstance(value, float):
-        return value
-    return None if math.isnan(value) else int(value) if value.is_integer() else value
+    return None if is_gap(value) else int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _described(value: Any) -> Any:
-    """What stands for a value that JSON has no form for. Open files and lazy images are not read for it."""
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
-    if isinstance(value, bytes | bytearray | memoryview):
-        return hashlib.blake2b(value).hexdigest()
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist() if value.ndim < 2 else [value.shape, value.tobytes()]
-    return dict(value) if isinstance(value, Mapping) else type(value).__name__
+def _count(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,18}\s*", value) else _number(value)

@@ -12,7 +12,8 @@ _LISTED_ERRORS = 5
 class Summary:
     """Of this host's rows. The counts of rows include the `resumed` ones; tokens and seconds are this run's.
 
-    `cut_off` answers reached their token limit. `first_errors` holds a few (id, message).
+    `cut_off` answers reached their token limit. `first_errors` holds a few (id, message). `left_over` answers in
+    the output, of any host, are to rows that have left the input.
     """
 
     answered: int = 0
@@ -23,6 +24,7 @@ class Summary:
     new_tokens: int = 0
     seconds: float = 0.0
     first_errors: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
+    left_over: int = 0
 
     @property
     def rows(self) -> int:
@@ -51,4 +53,6 @@ class Summary:
         ]
         if unlisted := self.failed - len(self.first_errors):
             lines.append(f"  and {unlisted:,} more")
+        if self.left_over:
+            lines.append(f"The output also keeps {self.left_over:,} answers to rows that have left the input.")
         return "\n".join(lines)

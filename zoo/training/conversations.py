@@ -1,38 +1,63 @@
 """The ways in which training sets spell a conversation, as messages."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from zoo.errors import InputError
-from zoo.inputs.messages import read_messages
+from zoo.inputs.cells import from_cell
+from zoo.inputs.messages import is_given, read_messages
+from zoo.inputs.row_fields import PROMPT_FIELDS, given_fields, unread_inputs, with_system
 
-# Passing over these would train the model to answer without what it was meant to see.
-_UNREAD = {"image": '"images"', "video": '"videos"', "system": "a system message"}
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
+# Other trainers weigh or contrast rows by these. They may also be notes on a row that is sound without them.
+_NOT_APPLIED = ("weight", "sample_weight", "label", "kto_tag", "rejected", "rejected_response", "completion_mask")
 
 
-def messages_of(row: Any) -> list[Any]:
-    """From "messages", or from "prompt" and "completion", each of which is one turn's content or a list of messages."""
+def conversation_of(row: Any) -> tuple[list[Any], dict[str, Any]]:
+    """A row's messages, and its other `PROMPT_FIELDS`."""
     if not isinstance(row, Mapping):
         raise InputError(f"a row must be an object with messages, not {type(row).__name__}")
-    given = {key for key, value in row.items() if value is not None}
-    for key, remedy in _UNREAD.items():
-        if _is_given(row.get(key)) and not _is_given(row.get(f"{key}s")):
-            raise InputError(f'"{key}" is not read; use {remedy}')
-    if "messages" in given:
-        if not isinstance(messages := row["messages"], list | tuple):
-            raise InputError(f'"messages" must be a list of messages, not {type(messages).__name__}')
-        if _is_given(row.get("completion")) and _are_messages(messages) and messages[-1]["role"] != "assistant":
-            raise InputError('"completion" is not read beside "messages"; add it to them as the assistant\'s turn')
-        return list(messages)
+    fields = given_fields(row, PROMPT_FIELDS)
+    for name, remedy in unread_inputs(row, fields).items():
+        raise InputError(f'"{name}" is not read: {remedy}')
+    for name in _NOT_APPLIED:
+        if is_given(value := from_cell(row.get(name))) and not (isinstance(value, int | float) and value == 1):
+            warnings.warn(f'a row\'s "{name}" is not read, so the row is learnt like any other', stacklevel=2)
+    return list(with_system(_messages_of(row), fields.get("system"))), fields
+
+
+def _messages_of(row: Mapping[Any, Any]) -> list[Any]:
+    """From "messages", or from "prompt" and "completion", each of which is one turn's content or a list of messages."""
+    values = {key: from_cell(row.get(key)) for key in ("messages", "conversations", "prompt", "completion")}
+    given = {key for key, value in values.items() if value is not None}
+    for key in [key for key in ("messages", "conversations") if key in given][:1]:
+        if not isinstance(values[key], list | tuple):
+            raise InputError(f'"{key}" must be a list of messages, not {type(values[key]).__name__}')
+        messages = [_from_sharegpt(from_cell(turn)) for turn in values[key]]
+        if is_given(values["completion"]) and _are_messages(messages) and messages[-1]["role"] != "assistant":
+            raise InputError(f'"completion" is not read beside "{key}"; add it to them as the assistant\'s turn')
+        return messages
     if not given >= {"prompt", "completion"}:
-        found = ", ".join(sorted(map(str, given))) or "nothing"
+        found = ", ".join(sorted(str(key) for key, value in row.items() if value is not None)) or "nothing"
         raise InputError(f'a row needs "messages", or "prompt" and "completion", and this one has {found}')
     prompt, completion = (
-        row[key] if _are_messages(row[key]) else [{"role": role, "content": row[key]}]
+        values[key] if _are_messages(values[key]) else [{"role": role, "content": values[key]}]
         for key, role in (("prompt", "user"), ("completion", "assistant"))
     )
     return [*({**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in prompt), *completion]
+
+
+def _from_sharegpt(turn: Any) -> Any:
+    if not isinstance(turn, Mapping) or turn.get("role") is not None or not isinstance(turn.get("from"), str):
+        return turn
+    rest = {key: value for key, value in turn.items() if key not in ("from", "value")}
+    key = "tool_calls" if turn["from"] == "function_call" else "content"
+    value = turn.get("value")
+    # One call is the text of an object, and several are that of a list.
+    value = [value] if key == "tool_calls" and isinstance(value, str) and value.lstrip().startswith("{") else value
+    return rest | {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), key: value}
 
 
 def with_media_placed(messages: Any, images: Any, videos: Any) -> Any:
@@ -40,7 +65,7 @@ def with_media_placed(messages: Any, images: Any, videos: Any) -> Any:
 
     Generation would put them in the last one, which would teach the earlier answers to speak of what they cannot see.
     """
-    kinds = [kind for kind, sources in (("image", images), ("video", videos)) if _is_given(sources)]
+    kinds = [kind for kind, sources in (("image", images), ("video", videos)) if is_given(sources)]
     if not kinds or not _are_messages(messages) or not all(_is_text(turn.get("content")) for turn in messages):
         return messages
     users = [index for index, turn in enumerate(messages) if turn["role"] == "user"]
@@ -58,16 +83,11 @@ def with_media_placed(messages: Any, images: Any, videos: Any) -> Any:
     return turns
 
 
-def _is_given(value: Any) -> bool:
-    """Tables write an absent value as null, as an empty list or as an empty string."""
-    return value is not None and not (isinstance(value, str | list | tuple) and not value)
-
-
 def _are_messages(value: Any) -> bool:
     is_list = isinstance(value, list | tuple) and len(value) > 0
     return is_list and all(isinstance(item, Mapping) and "role" in item for item in value)
 
 
 def _is_text(content: Any) -> bool:
-    parts = content if isinstance(content, list | tuple) else ()
+    parts = content if isinstance(content := from_cell(content), list | tuple) else ()
     return all(not isinstance(part, Mapping) or part.get("text") is not None for part in parts)

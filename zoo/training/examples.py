@@ -1,12 +1,16 @@
 """One conversation as tokens, with a mark on those that the assistant wrote."""
 
+import contextlib
 import dataclasses
+import functools
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from zoo.errors import InputError
+from zoo.inputs.cells import from_cell
 from zoo.inputs.messages import read_messages
 from zoo.inputs.processor import Processor, PromptOptions
 from zoo.inputs.prompt import Prompt
@@ -16,6 +20,8 @@ from zoo.training.conversations import with_media_placed
 _STAND_IN = {"role": "assistant", "content": "\ue000"}
 # Some templates write a space or a new line between an answer and the token that ends it.
 _LONGEST_CLOSING = 4
+# How trainers say whether a turn is learnt. "masked" says it the other way round.
+_TURN_WEIGHTS = ("weight", "train", "training", "loss", "loss_mask", "loss_weight", "masked")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,18 +42,19 @@ def chat_example(
     *,
     images: Any = None,
     videos: Any = None,
+    with_opening: bool = True,
 ) -> Example:
-    """Marks each assistant turn: its reasoning where the template keeps it, its text, tool calls and end token.
+    """Marks what the model would have to write of each assistant turn: from the generation prompt to the end token.
 
-    A turn with "weight": 0 is context only.
-    Few templates say where those lie, so each turn is found as what changes when a stand-in takes its place.
+    A turn with "weight": 0 is context only. Few templates say where a turn lies, so it is found as what changes when a
+    stand-in takes its place. Only `with_opening` adds what the template writes before any answer, such as `<think>`.
     """
     if processor.tokenizer is None or processor.template is None:
         raise InputError("training on messages needs a tokenizer and a chat template, and this model lacks one")
     options = dataclasses.replace(options or PromptOptions(), add_generation_prompt=False)
     # The sources are gone through more than once. An open file is an iterator too, but is one source.
     images, videos = (list(s) if isinstance(s, Iterator) and not hasattr(s, "read") else s for s in (images, videos))
-    messages = with_media_placed(messages, images, videos)
+    messages = with_media_placed(from_cell(messages), images, videos)
     turns, _ = read_messages(messages, images=images, videos=videos)
     answers = _learnt_turns(turns)
     prompt = processor.prepare(messages, options, images=images, videos=videos)
@@ -61,6 +68,8 @@ def chat_example(
         stop += int(closing.argmax()) + 1 if closing.any() else 0
         if start == stop:
             raise InputError(f"the chat template writes nothing for messages[{index}]")
+        if with_opening and (prompted := _prompted_length(processor, turns[:index], options, written)) is not None:
+            start = min(prompted, stop - 1)
         # Media lengthen what comes before a turn, but add no token of the kind that ends one.
         last = written[stop - 1]
         end = np.flatnonzero(prompt.token_ids == last)[np.count_nonzero(written[:stop] == last) - 1] + 1
@@ -70,20 +79,50 @@ def chat_example(
     return Example(prompt, learnt)
 
 
+def _prompted_length(
+    processor: Processor, before: Sequence[Mapping[str, Any]], options: PromptOptions, written: np.ndarray
+) -> int | None:
+    """How many of the `written` tokens the prompt for the next answer gives. None if they do not begin with it."""
+    assert processor.tokenizer is not None
+    text = functools.partial(processor.tokenizer.decode, skip_special_tokens=False)
+    is_chosen = options.enable_thinking is not None or "enable_thinking" in options.template_options
+    # An answer may be one that the model gives only with its reasoning switched the other way.
+    for thinking in [options.enable_thinking] if is_chosen else [None, True, False]:
+        asking = dataclasses.replace(options, add_generation_prompt=True, enable_thinking=thinking)
+        with contextlib.suppress(InputError):
+            prompt = np.array(processor.encode_turns(before, asking))
+            shared = _shared_length(written, prompt)
+            # The prompt's last token may have merged with the answer's first.
+            if text(written[shared : len(prompt) + 1]).startswith(text(prompt[shared:])):
+                return shared
+    return None
+
+
 def _learnt_turns(turns: Sequence[Mapping[str, Any]]) -> list[int]:
-    answers = {index: turn for index, turn in enumerate(turns) if turn["role"] == "assistant"}
-    for index, turn in answers.items():
-        if not isinstance(turn["content"], str):
+    weights = {index: _weight(turn, f"messages[{index}]") for index, turn in enumerate(turns)}
+    answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
+    for index in answers:
+        if not isinstance(turns[index]["content"], str):
             raise InputError(f"messages[{index}] is the assistant's and has an image or video, which it cannot write")
-        if turn.get("weight", 1) not in (0, 1):
-            raise InputError(
-                f"messages[{index}] has the weight {turn['weight']!r}; it must be 1, or 0 to skip the turn"
-            )
-    if not (learnt := [index for index, turn in answers.items() if turn.get("weight", 1)]):
+    if not (learnt := [index for index in answers if weights[index]]):
         raise InputError(
             f"there is no assistant message{' of weight 1' if answers else ''}, so there is nothing to learn"
         )
     return learnt
+
+
+def _weight(turn: Mapping[str, Any], where: str) -> bool:
+    marks = {key: turn[key] for key in _TURN_WEIGHTS if key in turn}
+    for key, value in marks.items():
+        if value not in (0, 1):
+            raise InputError(f"{where} has the {key} {value!r}; it must be 1, or 0 to skip the turn")
+    for key in ("train_detail", "training_detail"):
+        if turn.get(key):
+            raise InputError(f"{where} has a {key}, but a turn is learnt whole or not at all")
+    is_learnt = all(bool(value) != (key == "masked") for key, value in marks.items())
+    if marks and is_learnt and turn["role"] != "assistant":
+        warnings.warn(f"only the assistant's turns are learnt, whatever {min(marks)} another has", stacklevel=2)
+    return is_learnt
 
 
 def _shared_length(one: np.ndarray, other: np.ndarray) -> int:

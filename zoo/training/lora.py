@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from zoo.checkpoint.origin import Origin
+from zoo.checkpoint.tensors import StoredTensor
 from zoo.configs.model import ModelConfig
 from zoo.errors import InputError
 from zoo.families.registry import family_of
@@ -51,6 +53,33 @@ def sites_of(config: ModelConfig, params: Params) -> dict[str, Site]:
         ): site
         for name, site in sites.items()
     }
+
+
+def tail_of(name: str) -> str:
+    """Without the start, which differs between versions of transformers and between a model's classes."""
+    return re.sub(r"^((base_model|model|language_model)\.)*", "", name)
+
+
+def is_base_weight(config: ModelConfig, params: Params, origin: Origin | None, tensor: StoredTensor) -> bool:
+    """Whether an adapter's tensor is one of this model's weights, as far as the coarser of their types can tell."""
+    table = origin.table if origin else family_of(config).name_table(config, {})
+    name, leaves = (
+        re.sub(r"\.(base_layer|modules_to_save|original_module)\.", ".", tail_of(tensor.name)),
+        dict(leaves_of(params)),
+    )
+    places = {tail_of(entry.name): (path, entry) for path, entries in table.entries.items() for entry in entries}
+    if name == "lm_head.weight" and name not in places:
+        name = tail_of(table.entries["decoder", "embedding", "weight"][0].name)
+    if name not in places or (entry := places[name][1]).shape != tensor.shape:
+        return False
+    leaf, theirs = leaves.get(places[name][0]), tensor.read()
+    if isinstance(leaf, jax.Array) and not (origin and origin.head_reduced):
+        ours = entry.from_region(np.asarray(replicated(leaf, mesh_of_params(params)))[entry.region])
+    elif origin and entry.name in origin.tensors and entry.format is None:
+        ours = origin.tensors[entry.name].read()
+    else:
+        return False
+    return np.array_equal(theirs.astype(ours.dtype), ours) or np.array_equal(ours.astype(theirs.dtype), theirs)
 
 
 def new_updates(

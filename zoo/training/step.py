@@ -16,27 +16,34 @@ from zoo.training.batch import Batch
 from zoo.training.loss import losses, predicted_weights
 from zoo.training.trainable import Trainable, combine
 
+# A loss scale halves at each overflow, and doubles every so many steps up to this.
+_DOUBLING_STEPS, _LARGEST_LOSS_SCALE = 100, 2.0**24
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class TrainState:
-    """All that a step changes."""
+    """All that a step changes. A `loss_scale`, which float16 needs, follows the gradients' size."""
 
     step: jax.Array
     trainable: Trainable
     optimizer: Any
+    loss_scale: jax.Array | None = None
 
     @classmethod
-    def start(cls, trainable: Trainable, optimizer: optax.GradientTransformation) -> "TrainState":
+    def start(
+        cls, trainable: Trainable, optimizer: optax.GradientTransformation, *, loss_scale: float | None = None
+    ) -> "TrainState":
         leaves, structure = jax.tree.flatten(optimizer.init(trainable))
         # Some optimisers keep the very weights, or one array twice, and such a state could not be donated.
         for index in range(len(leaves)):
             leaves[index] = jnp.copy(leaves[index])
-        return cls(jnp.zeros((), jnp.int32), trainable, jax.tree.unflatten(structure, leaves))
+        scale = None if loss_scale is None else jnp.asarray(loss_scale, jnp.float32)
+        return cls(jnp.zeros((), jnp.int32), trainable, jax.tree.unflatten(structure, leaves), scale)
 
 
 class Metrics(NamedTuple):
-    """Scalars. `loss` is `cross_entropy` plus the weighted `balance`; a step that is not `finite` changed nothing."""
+    """Scalars. `loss` is `cross_entropy` plus the weighted `balance`; a step that is not `finite` learnt nothing."""
 
     loss: jax.Array
     cross_entropy: jax.Array
@@ -54,7 +61,7 @@ def gradients(
     *,
     balance_weight: float = 0.0,
     remat: bool = True,
-    loss_scale: float = 1.0,
+    loss_scale: float | jax.Array = 1.0,
 ) -> tuple[Trainable, Metrics]:
     """Of the mean loss over all tokens. Several batches of one shape run in turn, and their gradients add up.
 
@@ -93,11 +100,15 @@ def train_step(
     remat: bool = True,
     loss_scale: float = 1.0,
 ) -> tuple[TrainState, Metrics]:
-    """Apply `gradients`. Bind the first two arguments and any options, and `jax.jit` the rest."""
+    """Apply `gradients`. Bind the first two arguments and any options, and `jax.jit` the rest.
+
+    After a step that is not finite, the state's own loss scale is lower, so the same batches may be tried again.
+    """
+    scale = loss_scale if state.loss_scale is None else loss_scale * state.loss_scale
 
     def at(trainable: Trainable) -> tuple[Trainable, Metrics]:
         return gradients(
-            config, trainable, frozen, batches, balance_weight=balance_weight, remat=remat, loss_scale=loss_scale
+            config, trainable, frozen, batches, balance_weight=balance_weight, remat=remat, loss_scale=scale
         )
 
     total, metrics = at(state.trainable)
@@ -105,7 +116,13 @@ def train_step(
     extra = {"value": metrics.loss, "grad": total, "value_fn": lambda trainable: at(trainable)[1].loss}
     update = optax.with_extra_args_support(optimizer).update
     updates, optimizer_state = update(total, state.optimizer, state.trainable, **extra)
-    stepped = TrainState(state.step + 1, optax.apply_updates(state.trainable, updates), optimizer_state)
+    stepped = TrainState(
+        state.step + 1, optax.apply_updates(state.trainable, updates), optimizer_state, state.loss_scale
+    )
     finite = metrics.finite & jnp.isfinite(optax.tree.norm(updates))
     # Chosen here, because a caller that donates the state has no old one to go back to.
-    return jax.tree.map(functools.partial(jnp.where, finite), stepped, state), metrics._replace(finite=finite)
+    state = jax.tree.map(functools.partial(jnp.where, finite), stepped, state)
+    if state.loss_scale is not None:
+        factor = jnp.where(finite, jnp.where(state.step % _DOUBLING_STEPS, 1, 2), 0.5)
+        state = dataclasses.replace(state, loss_scale=jnp.minimum(state.loss_scale * factor, _LARGEST_LOSS_SCALE))
+    return state, metrics._replace(finite=finite)

@@ -1,8 +1,9 @@
 """The loop around `train_step`: batches in, a log and checkpoints out."""
 
-import dataclasses
 import functools
+import math
 import time
+import warnings
 from typing import Any
 
 import jax
@@ -12,14 +13,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from zoo.configs.model import ModelConfig
 from zoo.errors import CapacityError, InputError, NumericsError
-from zoo.layers.adapted import Adapted
-from zoo.layers.weights import Params, leaves_of
-from zoo.models.fingerprint import bit_sum_fingerprint, digest
+from zoo.layers.weights import Params
 from zoo.models.placing import mesh_of_params
 from zoo.progress import progress_bar
 from zoo.training.batch import Batch, micro_batches
 from zoo.training.checkpoints import restore_state, save_state
 from zoo.training.dataset import Dataset
+from zoo.training.identity import optimizer_digest, run_settings
 from zoo.training.lora import has_adapter
 from zoo.training.recipe import Recipe
 from zoo.training.run_folder import RunFolder
@@ -27,7 +27,7 @@ from zoo.training.step import Metrics, TrainState, train_step
 from zoo.training.trainable import combine, partition
 
 # Gradients of a mean over many tokens would fall below what float16 can hold.
-_FLOAT16_LOSS_SCALE = 256.0
+_FIRST_LOSS_SCALE, _LEAST_LOSS_SCALE = 2.0**16, 2.0**-8
 
 
 class Trainer:
@@ -47,25 +47,30 @@ class Trainer:
         trainable, self._frozen = partition(params, freeze=recipe.freeze)
         if not dataset.has_pictures and all(name.startswith("tower.") for name in trainable):
             raise InputError("only the vision tower would train, and no example has an image or a video")
+        own_optimizer = {} if optimizer is None else {"optimizer": optimizer_digest(optimizer, trainable)}
         optimizer = optimizer or recipe.optimizer(self._steps_left(0), lora=has_adapter(params))
-        self._state = _on_devices_of(params, TrainState.start(trainable, optimizer))
+        loss_scale = _FIRST_LOSS_SCALE if self._float16 else None
+        self._state = _on_devices_of(params, TrainState.start(trainable, optimizer, loss_scale=loss_scale))
         options: dict[str, Any] = {"balance_weight": recipe.balance_weight, "remat": recipe.remat}
-        options["loss_scale"] = _FLOAT16_LOSS_SCALE if self._float16 else 1.0
         self._step = jax.jit(
             functools.partial(train_step, config, optimizer, **options),
             donate_argnums=0,
             out_shardings=(jax.tree.map(lambda leaf: leaf.sharding, self._state), None),
         )
-        self.settings = _identity(config, params, list(trainable)) | {"data": f"{dataset.digest} ({len(dataset)} rows)"}
-        # These decide how a run is done, and not what comes of it.
-        incidental = ("remat", "save_every", "max_length")
-        self.settings |= {name: value for name, value in dataclasses.asdict(recipe).items() if name not in incidental}
+        self.settings = run_settings(config, params, list(trainable), dataset, recipe) | own_optimizer
+        self.settings_in_format_1 = functools.partial(
+            run_settings, config, params, list(trainable), dataset, recipe, format_1=True
+        )
 
     def run(self, folder: RunFolder, *, progress: bool | None = None) -> tuple[Params, int]:
         """From the folder's latest checkpoint to the end. Returns the trained `params` and the number of steps."""
         state, position = restore_state(folder.checkpoints, self._state) or (self._state, 0)
         del self._state
         step = saved = int(state.step)
+        if (folder.saved_step or 0) > step == 0:
+            warnings.warn(f"{folder.checkpoints} has no checkpoint, so the run starts again", stacklevel=4)
+        if self._steps_left(position):
+            folder.note_saved(None)
         folder.rewind_log(step)
         with progress_bar(
             "Training", progress, initial=step, total=step + self._steps_left(position), leave=True
@@ -74,10 +79,16 @@ class Trainer:
             while batches:
                 began = time.perf_counter()
                 step, position = step + 1, min(position + self._recipe.examples_a_step, self._examples)
-                state, metrics, batches = self._advance(state, batches, position)
+                state, metrics, following = self._advance(state, batches, position)
+                overflows = 0
+                while _overflowed(metrics, state):
+                    (state, metrics, _), overflows = self._advance(state, batches, self._examples), overflows + 1
                 if not metrics.finite:
                     raise self._diverged(step, metrics, f"step {saved} in {folder.checkpoints}" if saved else None)
+                batches = following
                 figures = {name: float(value) for name, value in metrics._asdict().items() if name != "finite"}
+                if state.loss_scale is not None:
+                    figures |= {"loss_scale": float(state.loss_scale), "overflows": overflows}
                 seconds = round(time.perf_counter() - began, 3)
                 folder.append_log({"step": step, "epoch": position / len(self._dataset), **figures, "seconds": seconds})
                 bar.set_postfix(loss=f"{figures['loss']:.4f}", refresh=False)
@@ -118,19 +129,14 @@ class Trainer:
         )
 
 
+def _overflowed(metrics: Metrics, state: TrainState) -> bool:
+    """Whether only the backward pass failed, so that the lowered loss scale may cure it."""
+    backward = math.isfinite(metrics.loss) and not math.isfinite(metrics.gradient_norm)
+    return backward and state.loss_scale is not None and float(state.loss_scale) >= _LEAST_LOSS_SCALE
+
+
 def _on_devices_of(params: Params, state: TrainState) -> TrainState:
     """Counters and the like are made on the default device, and have to join the weights."""
     mesh = mesh_of_params(params)
     whole = jax.tree.leaves(params)[0].sharding if mesh is None else NamedSharding(mesh, PartitionSpec())
     return jax.tree.map(lambda x: x if isinstance(x.sharding, NamedSharding) else jax.device_put(x, whole), state)
-
-
-def _identity(config: ModelConfig, params: Params, trained: list[str]) -> dict[str, Any]:
-    """The same on any mesh."""
-    adapted = [leaf for _, leaf in leaves_of(params) if isinstance(leaf, Adapted)]
-    updates = sorted({(update.b.shape[-1], update.scale) for leaf in adapted for update in leaf.updates})
-    lora = "".join(f", LoRA of rank {rank} and alpha {rank * scale:g}" for rank, scale in updates)
-    return {
-        "base model": f"{digest(repr(config).encode(), bit_sum_fingerprint(params).encode())} ({config.family})",
-        "trained weights": f"{digest(repr(sorted(trained)).encode())} ({len(trained)} arrays{lora})",
-    }
