@@ -8,6 +8,7 @@ The side "restart" is a second process, which finds the programs that "zoo" comp
 import argparse
 import functools
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -113,6 +114,17 @@ def plain_side(args: argparse.Namespace) -> Figures:
         return speed_figures(random_model(args))
 
 
+def loading_side(args: argparse.Namespace) -> Figures:
+    """The files have just been written, so they come from the page cache. The disk needs room for them."""
+    import zoo
+
+    with tempfile.TemporaryDirectory() as folder:
+        random_model(args).save(folder)
+        size = sum(file.stat().st_size for file in Path(folder).iterdir())
+        seconds = median_seconds(lambda: zoo.load(folder, dtype="bfloat16"), 3)
+    return {"checkpoint, GB": size / 1e9, "loading, GB/s": size / 1e9 / seconds}
+
+
 def transformers_side(args: argparse.Namespace) -> Figures:
     import torch
     import transformers
@@ -143,4 +155,4 @@ if __name__ == "__main__":
     sides = {"zoo": zoo_side, "restart": restart_side, "kernels-off": plain_side, "transformers": transformers_side}
     with tempfile.TemporaryDirectory() as folder:
         parser.set_defaults(programs=folder)
-        harness.compare(parser, sides)
+        harness.compare(parser, sides, {"loading": loading_side})

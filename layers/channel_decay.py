@@ -49,7 +49,8 @@ def decayed_overlaps(queries: jax.Array, keys: jax.Array, log_decay: jax.Array) 
         )
         return joined, None
 
-    own = jnp.sum(queries.astype(jnp.float32) * keys, axis=-1, keepdims=True) * np.eye(size, dtype=np.float32)
+    # As a sum over channels, this would take a GPU longer than all the other products together.
+    own = jnp.where(np.eye(size, dtype=bool), _products(queries, keys), 0)
     single = Overlaps(own, jnp.zeros_like(own), jnp.exp(log_decay), jnp.ones_like(log_decay))
     # A loop compiles faster; unrolled, an accelerator can fuse one step into the next.
     return lax.scan(join_runs, single, 1 << jnp.arange(size.bit_length() - 1), unroll=not on_cpu())[0]

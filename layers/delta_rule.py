@@ -5,7 +5,6 @@ g is one number, or one for each key channel (each row of S).
 A token with g = 0 and beta = 0 leaves the state as it was, which is how padding passes through.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ from jax import lax
 
 from zoo.layers.channel_decay import decayed_overlaps
 from zoo.layers.kernels import delta_chunks
-from zoo.layers.kernels.dispatch import on_cpu, with_gradient_of
+from zoo.layers.kernels.dispatch import cuda_generation, on_cpu, with_gradient_of
 from zoo.layers.linear import contract, precision_for
 from zoo.layers.mesh import per_head_share
 
@@ -108,24 +107,44 @@ def chunked_delta_rule(
         read=query_overlap.astype(dtype),
         decay=whole_decay,
     )
-    outputs, state = _scan_chunks(chunks, state)
+    outputs, state = (_scan_states if cuda_generation() else _scan_chunks)(chunks, state)
     return outputs.reshape(batch, heads, -1, outputs.shape[-1]).swapaxes(1, 2)[:, :length], state
 
 
 def _scan_chunks(chunks: Chunks, state: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Carries the state through the chunks. Outputs are [batch, heads, chunks, chunk, value dim]."""
     dtype = chunks.values.dtype
-    matmul = functools.partial(contract, "...ij,...jk->...ik", out_dtype=jnp.float32)
 
     def step(state: jax.Array, chunk: Chunks) -> tuple[jax.Array, jax.Array]:
-        updates = matmul(chunk.solve, chunk.values - matmul(chunk.recall_keys, state))
-        outputs = matmul(chunk.queries, state) + matmul(chunk.read, updates)
+        updates = _matmul(chunk.solve, chunk.values - _matmul(chunk.recall_keys, state))
+        outputs = _matmul(chunk.queries, state) + _matmul(chunk.read, updates)
         state = state * chunk.decay.reshape(*state.shape[:2], -1, 1)
-        state += matmul(chunk.write_keys.swapaxes(-1, -2), updates)
+        state += _matmul(chunk.write_keys.swapaxes(-1, -2), updates)
         return state, outputs.astype(dtype)
 
     state, outputs = lax.scan(step, state, jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), chunks))
     return jnp.moveaxis(outputs, 0, 2), state
+
+
+def _scan_states(chunks: Chunks, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """As `_scan_chunks`, with one product in each sequential step. That is more work, but a GPU waits for launches."""
+    dtype, writing = chunks.values.dtype, chunks.write_keys.mT
+    # A chunk's updates are `fresh - recall @ state`, so the next state is affine in this one.
+    fresh, recall = _matmul(chunks.solve, chunks.values), _matmul(chunks.solve, chunks.recall_keys).astype(dtype)
+
+    def step(state: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        decay, written, erasing = chunk
+        return state * decay.reshape(*state.shape[:2], -1, 1) + written - _matmul(erasing, state), state.astype(dtype)
+
+    maps = chunks.decay, _matmul(writing, fresh), _matmul(writing, recall).astype(dtype)
+    state, states = lax.scan(step, state, tuple(jnp.moveaxis(x, 2, 0) for x in maps), unroll=4)
+    states = jnp.moveaxis(states, 0, 2)
+    outputs = _matmul(chunks.queries, states) + _matmul(chunks.read, fresh - _matmul(recall, states))
+    return outputs.astype(dtype), state
+
+
+def _matmul(left: jax.Array, right: jax.Array) -> jax.Array:
+    return contract("...ij,...jk->...ik", left, right, jnp.float32)
 
 
 def _to_chunks(x: jax.Array) -> jax.Array:

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 from zoo.configs.decoder import MoeConfig
 from zoo.layers.adapted import Adapted
 from zoo.layers.kernels import expert_tiles, thin_experts, tpu
-from zoo.layers.kernels.dispatch import in_place_of, on_cpu, with_gradient_of
+from zoo.layers.kernels.dispatch import cuda_generation, in_place_of, on_cpu, with_gradient_of
 from zoo.layers.linear import project
 from zoo.layers.mesh import DATA, WEIGHT_AXES, AnyMesh, dividing, mesh_of
 from zoo.layers.mlp import swiglu
@@ -27,7 +27,7 @@ from zoo.layers.router import Routing
 from zoo.layers.weights import weight
 
 NO_EXPERT = 2**30
-_LARGEST_TILE = 128
+_LARGEST_TILE, _SPILLED_TILES = 128, 16
 # An accelerator runs tiles side by side, on copies of their experts' weights. This bounds the copies.
 _GATHERED_BYTES = 2**29
 
@@ -75,11 +75,14 @@ def apply_experts(
     """As `Experts`, in whichever way reads the fewest bytes."""
     ids, weights = (part.reshape(-1, part.shape[-1]) for part in routing)
     # Tiles widen quantised weights first, so they pay off later.
-    most_choices = down.shape[0] * (2 if isinstance(down, Quantized) else 0.5)
+    has_kernel = expert_tiles.supports(x, gate_up, down)
+    most_choices = down.shape[0] * (2 if isinstance(down, Quantized) else 0.5 if has_kernel else 1)
     # A TPU would copy the weights that it gathers, and its kernel reads only the experts that are chosen.
     few = ids.size <= max(most_choices, ids.shape[1]) and not on_cpu() and not tpu.supports_experts(x, down)
     apply = apply_per_token if few and not _adapted(gate_up, down) else apply_by_tiles
     run = functools.partial(apply, limit=limit)
+    if apply is apply_by_tiles and not has_kernel and _suits_in_place(ids.size, gate_up, down):
+        run = with_gradient_of(run, functools.partial(apply_in_place, limit=limit))  # type: ignore[assignment]
     if thin_experts.supports(x, ids.size, gate_up, down):
         run = in_place_of(run, functools.partial(_apply_thinly, limit=limit))  # type: ignore[assignment]
     return run(x.reshape(-1, x.shape[-1]), ids, weights, gate_up, down).reshape(x.shape)
@@ -145,19 +148,67 @@ def work_bytes(config: MoeConfig, width: int, tokens: int, dtype: jnp.dtype) -> 
 def plan_tiles(ids: jax.Array, experts: int, size: int) -> Tiling:
     """From ids [tokens, k]. There are enough tiles for any skew."""
     most_tiles = _most_tiles(ids.size, experts, size)
-    so_far = jnp.cumsum(jnp.any(ids[..., None] == jnp.arange(experts), axis=1), axis=0, dtype=jnp.int32)
+    so_far = _running_counts(ids, experts)
     tile_counts = -(-so_far[-1] // size)
     tile_ends = jnp.cumsum(tile_counts)
     slots = jnp.take_along_axis((tile_ends - tile_counts) * size + so_far - 1, ids, axis=1, mode="clip")
     slots = jnp.where(ids < experts, slots, most_tiles * size)
-    # A spare slot keeps token 0; nothing reads its result.
-    tokens = (
-        jnp.zeros(most_tiles * size, jnp.int32)
-        .at[slots]
-        .set(jnp.arange(len(ids), dtype=jnp.int32)[:, None], mode="drop")
-    )
     owners = jnp.sum(tile_ends[:-1] <= jnp.arange(most_tiles)[:, None], axis=1, dtype=jnp.int32)
-    return Tiling(tokens.reshape(most_tiles, size), owners, tile_ends[-1], slots)
+    return Tiling(_tokens_in(slots, most_tiles, size), owners, tile_ends[-1], slots)
+
+
+def _running_counts(ids: jax.Array, experts: int) -> jax.Array:
+    """[tokens, k] -> [tokens, experts]: how many tokens up to this one chose each expert."""
+    return jnp.cumsum(jnp.any(ids[..., None] == jnp.arange(experts), axis=1), axis=0, dtype=jnp.int32)
+
+
+def _tokens_in(slots: jax.Array, tiles: int, size: int) -> jax.Array:
+    """The token in each slot [tiles, size]. A spare slot keeps token 0; nothing reads its result."""
+    tokens = jnp.arange(len(slots), dtype=jnp.int32)[:, None]
+    return jnp.zeros(tiles * size, jnp.int32).at[slots].set(tokens, mode="drop").reshape(tiles, size)
+
+
+def _suits_in_place(choices: int, gate_up: Matrix, down: Matrix) -> bool:
+    plain = isinstance(gate_up, jax.Array) and isinstance(down, jax.Array)
+    return plain and bool(cuda_generation()) and choices <= down.shape[0] * _LARGEST_TILE
+
+
+def apply_in_place(
+    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: Matrix, down: Matrix, limit: float | None = None
+) -> jax.Array:
+    """As `apply_by_tiles`, whose copies of weights cost a GPU more than its products do.
+
+    Every expert gets one tile of twice its fair share, so the banks are multiplied where they lie. Only the choices
+    that overflow go by tiles, in a loop that ends with them and so has no gradient of its own.
+    """
+    experts = down.shape[0]
+    size = 2 * _tile_size(ids.size, experts)
+    places = jnp.take_along_axis(_running_counts(ids, experts) - 1, ids, axis=1, mode="clip")
+    fits, spills = (ids < experts) & (places < size), (ids < experts) & (places >= size)
+    slots = jnp.where(fits, ids * size + places, experts * size)
+    tokens, slots = lax.optimization_barrier((_tokens_in(slots, experts, size), slots))
+    through = functools.partial(_through_expert, limit=limit)
+    outputs = jax.vmap(through)(x.at[tokens].get(mode="promise_in_bounds"), gate_up, down)
+    rest = lax.optimization_barrier(plan_tiles(jnp.where(spills, ids, NO_EXPERT), experts, size // 2))
+    count = min(_SPILLED_TILES, len(rest.owners))
+
+    def run_group(group: jax.Array, done: jax.Array) -> jax.Array:
+        tokens, owners = (lax.dynamic_slice_in_dim(part, group * count, count) for part in rest[:2])
+        fresh = jax.vmap(through)(x.at[tokens].get(mode="promise_in_bounds"), gate_up[owners], down[owners])
+        return lax.dynamic_update_slice_in_dim(done, fresh, group * count, 0)
+
+    spilled = lax.fori_loop(0, -(-rest.used // count), run_group, lax.empty((*rest.tokens.shape, x.shape[-1]), x.dtype))
+    return _chosen_sum(outputs, slots, weights, fits) + _chosen_sum(spilled, rest.slots, weights, spills)
+
+
+def _chosen_sum(outputs: jax.Array, slots: jax.Array, weights: jax.Array, counted: jax.Array) -> jax.Array:
+    """From the outputs of tiles [tiles, tile size, width] -> [tokens, width]."""
+    return weighted_sum(outputs.reshape(-1, outputs.shape[-1]).at[slots].get(mode="clip"), weights, counted)
+
+
+def _through_expert(tile: jax.Array, gate_up: Matrix, down: Matrix, limit: float | None) -> jax.Array:
+    gate, up = jnp.split(project(tile, gate_up), 2, axis=-1)
+    return project(swiglu(gate, up, limit), down)
 
 
 def apply_by_tiles(
@@ -175,8 +226,7 @@ def apply_by_tiles(
         run = with_gradient_of(run, functools.partial(_through, tpu.run_tiles, limit=limit))
     # Without the barrier, XLA works each row's index out again for every element that it gathers.
     tiling = lax.optimization_barrier(plan_tiles(ids, experts, size))
-    chosen = run(x, tiling, gate_up, down).reshape(-1, x.shape[-1]).at[tiling.slots].get(mode="clip")
-    return weighted_sum(chosen, weights, ids < experts)
+    return _chosen_sum(run(x, tiling, gate_up, down), tiling.slots, weights, ids < experts)
 
 
 def _through(run: Callable[..., jax.Array], x: jax.Array, tiling: Tiling, *banks: Matrix, limit: float | None) -> Any:
@@ -194,8 +244,7 @@ def run_tiles(
     """[tiles, tile size, width] -> the same, each tile through its owner. Tiles past `used` hold anything."""
 
     def run_tile(tile: jax.Array, owner: jax.Array) -> jax.Array:
-        gate, up = jnp.split(project(tile, gate_up[owner]), 2, axis=-1)
-        return project(swiglu(gate, up, limit), down[owner])
+        return _through_expert(tile, gate_up[owner], down[owner], limit)
 
     def run_if_used(run: Callable[..., jax.Array], item: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
         index, tile, owner = item

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 import re
 import shutil
 import tracemalloc
@@ -8,10 +9,12 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import zoo
 from tests.support.stored import read_tensors, with_tensors
 from tests.support.tiny import DENSE, HYBRID, edit_json, picture
+from zoo.checkpoint.tensors import read_header
 from zoo.checkpoint.write import write_checkpoint
 from zoo.families.prefixes import Prefixes
 
@@ -203,3 +206,13 @@ def test_the_host_holds_about_one_tensor(tmp_path, monkeypatch, capsys):
     tracemalloc.stop()
     assert max(sizes) < peak < 1.5 * max(sizes) < sum(sizes) / 10
     assert "Loading weights" in capsys.readouterr().err
+
+
+def test_a_large_tensor_is_read_in_pieces_and_a_short_one_is_refused(tmp_path):
+    values = np.arange(3 * 2**20 + 5, dtype=np.int32)
+    save_file({"values": values}, tmp_path / "large.safetensors")
+    (tensor,) = read_header(tmp_path / "large.safetensors").values()
+    np.testing.assert_array_equal(tensor.read(range(3, len(values))), values[3:])
+    os.truncate(tensor.file, tensor.offset + 2**23 + 1)
+    with pytest.raises(zoo.CheckpointError, match="truncated inside tensor values"):
+        tensor.read()

@@ -1,13 +1,14 @@
-"""Forms of latent attention, grouped routing and limited SwiGLU that only an accelerator chooses, run here by force."""
+"""Forms of layers that only an accelerator chooses, run here by force."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from tests.support.compare import assert_close, relative_error
 from zoo.configs.decoder import GroupedRouting, LatentAttentionConfig, MoeConfig, NormConfig
 from zoo.configs.rope import RopeConfig
-from zoo.layers import experts, router
+from zoo.layers import delta_rule, experts, router
 from zoo.layers.kernels import cudnn_attention, dispatch
 from zoo.layers.latent_attention import LatentAttention
 from zoo.layers.rope import text_rotation
@@ -67,3 +68,29 @@ def test_the_limit_reaches_the_hopper_kernel(monkeypatch):
     traced = jax.jit(lambda *arrays: experts.apply_by_tiles(*arrays, 4.25)).trace(*arrays)
     assert "4.25" in str(traced.jaxpr)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("skew", [0, 9], ids=["even", "overflowing"])
+def test_experts_in_place_equal_those_per_token(monkeypatch, skew):
+    ids = np.argsort(normal(120, 17) + skew * normal(17, seed=3), axis=1)[:, :2].astype(np.int32)
+    assert (np.bincount(ids.ravel())[:16].max() > 96) == bool(skew)
+    # The last id is past the end of the bank.
+    arrays = normal(120, 12), ids, normal(120, 2), normal(16, 14, 12, seed=1), normal(16, 12, 7, seed=2), 0.7
+    monkeypatch.setattr(experts, "_SPILLED_TILES", 5)
+    assert_close(*(jax.jit(f, static_argnums=5)(*arrays) for f in (experts.apply_in_place, experts.apply_per_token)))
+
+
+@pytest.mark.parametrize("channels", [(), (6,)], ids=["a decay for each head", "for each channel"])
+def test_the_delta_rule_with_one_product_a_step(monkeypatch, channels):
+    keys = normal(2, 330, 3, 6) + 2
+    keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
+    decay, beta = -np.exp(normal(2, 330, 3, *channels, seed=1) - 4), 1 / (1 + np.exp(normal(2, 330, 3, seed=2)))
+    arrays = normal(2, 330, 3, 6, seed=3), keys, normal(2, 330, 3, 5, seed=4), decay, beta, normal(2, 3, 6, 5, seed=5)
+
+    def results(rule):
+        outputs, backward = jax.vjp(rule, *arrays)
+        return outputs, backward(outputs)
+
+    monkeypatch.setattr(delta_rule, "cuda_generation", lambda: 8)
+    rules = delta_rule.chunked_delta_rule, delta_rule.recurrent_delta_rule
+    assert_close(*(jax.jit(results, static_argnums=0)(rule) for rule in rules))

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from zoo.checkpoint.formats import tensor_names
 from zoo.checkpoint.names import Entry, NameTable
-from zoo.checkpoint.tensors import StoredTensor
+from zoo.checkpoint.tensors import StoredTensor, on_threads
 from zoo.configs.quantization import Format
 from zoo.errors import CheckpointError, NumericsError
 from zoo.layers.quantized import Quantized, Stacked, layout, quantize
@@ -22,6 +22,7 @@ from zoo.progress import byte_bar
 
 # Values that are in full precision at once while a weight is quantised.
 _QUANTIZED_AT_ONCE = 2**26
+_FEW_ENTRIES = 8
 
 
 class WeightReader:
@@ -84,7 +85,8 @@ class WeightReader:
             return self._read_entry(entries[0], rows, dtype)
         described = layout((len(rows), *shape_of(weight)[1:]), entries[0].format, dtype)
         whole = jax.tree.map(lambda part: np.empty(part.shape, part.dtype), described)
-        for entry in entries:
+
+        def fill(entry: Entry) -> None:
             shared = _overlap(entry.rows, rows)
             region = slice(shared.start - rows.start, shared.stop - rows.start), *entry.region[1:]
             # The last axis of a quantised matrix is always whole, and its arrays have other widths.
@@ -92,6 +94,9 @@ class WeightReader:
             pieces = jax.tree.leaves(self._read_entry(entry, rows, dtype))
             for part, piece in zip(jax.tree.leaves(whole), pieces, strict=True):
                 part[region] = piece
+
+        # Threads pay only for a whole bank. The few experts of a cache miss are on threads already.
+        on_threads(fill, entries) if len(entries) > _FEW_ENTRIES else list(map(fill, entries))
         return whole
 
     def _read_entry(self, entry: Entry, rows: range, dtype: np.dtype) -> Any:

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ DTYPES: dict[str, np.dtype] = {
     }.items()
 }
 GGUF = "a GGUF file, which is not supported; load the safetensors checkpoint with quantize= instead"
+# One thread fills fresh memory at a fraction of the speed at which a device takes it.
+_READ_THREADS, _LEAST_PIECE = 8, 2**22
 _LONGEST_HEADER = 100_000_000
 _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
@@ -59,15 +62,28 @@ class StoredTensor:
     def read(self, rows: range | None = None) -> np.ndarray:
         part = self.part(rows)
         content = np.empty(part.nbytes, np.uint8)
-        try:
-            with self.file.open("rb") as stream:
-                stream.seek(part.offset)
-                found = stream.readinto(content.data)
-        except OSError as error:
-            raise CheckpointError(f"cannot read tensor {self.name} from {self.file}: {error.strerror}") from None
-        if found != part.nbytes:
-            raise _truncated(self)
+        step = max(-(-part.nbytes // _READ_THREADS), _LEAST_PIECE)
+
+        def read_piece(start: int) -> None:
+            piece = content[start : start + step]
+            try:
+                with self.file.open("rb") as stream:
+                    stream.seek(part.offset + start)
+                    found = stream.readinto(piece.data)
+            except OSError as error:
+                raise CheckpointError(f"cannot read tensor {self.name} from {self.file}: {error.strerror}") from None
+            if found != len(piece):
+                raise _truncated(self)
+
+        on_threads(read_piece, range(0, part.nbytes, step))
         return content.view(self.dtype).reshape(part.shape)
+
+
+def on_threads(read: Callable[[Any], None], pieces: Sequence[Any]) -> None:
+    if len(pieces) == 1:
+        return read(pieces[0])
+    with ThreadPoolExecutor(_READ_THREADS, "zoo-reading") as threads:
+        list(threads.map(read, pieces))
 
 
 class MappedFiles:
