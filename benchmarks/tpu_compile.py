@@ -57,10 +57,10 @@ def decoder_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
     from zoo.generation import loop, steps
     from zoo.inputs.batch import Inputs
     from zoo.models.footprint import cache_layout
-    from zoo.models.weights import ModelWeights
+    from zoo.models.weights import LanguageModel
 
     config = harness.preset("qwen3.5-35b-a3b", layers)
-    params, vocab = described_params(ModelWeights(config), mesh), config.decoder.vocab_size
+    params, vocab = described_params(LanguageModel(config), mesh), config.decoder.vocab_size
     cache = cache_layout(config.decoder, BATCH, 2 * LENGTH, jnp.dtype("bfloat16"), mesh)
 
     def prefill(params: Any, cache: Any, token_ids: Any) -> Any:

@@ -1,6 +1,8 @@
 """The one decoder: a stack of blocks, each a mixer and a feed-forward."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from zoo.configs.rope import RopeConfig
 from zoo.errors import ConfigError
@@ -19,7 +21,10 @@ class NormConfig:
 
 @dataclass(frozen=True)
 class AttentionConfig:
-    """Causal grouped-query attention. With a `window`, a token sees itself and the window - 1 before it."""
+    """Causal grouped-query attention. With a `window`, a token sees itself and the window - 1 before it.
+
+    `scale` multiplies the scores, in place of 1 / sqrt(head_dim).
+    """
 
     heads: int
     kv_heads: int
@@ -29,6 +34,7 @@ class AttentionConfig:
     qk_norm: bool = False
     gated: bool = False
     window: int | None = None
+    scale: float | None = None
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -88,6 +94,19 @@ class LatentAttentionConfig:
 
 
 @dataclass(frozen=True)
+class GatedConvConfig:
+    """A causal depthwise convolution whose input and output are each multiplied by a gate."""
+
+    channels: int
+    kernel: int = 3
+    bias: bool = False
+
+    def __post_init__(self) -> None:
+        if self.kernel < 2:
+            raise ConfigError(f"a convolution needs at least 2 taps to mix tokens, not {self.kernel}")
+
+
+@dataclass(frozen=True)
 class MlpConfig:
     """A SwiGLU feed-forward. A `limit` bounds both factors of its product."""
 
@@ -98,11 +117,15 @@ class MlpConfig:
 
 @dataclass(frozen=True)
 class GroupedRouting:
-    """Sigmoid scores. Experts are chosen within the best `kept_groups`, and their weights multiplied by `scale`."""
+    """Sigmoid scores. Experts are chosen within the best `kept_groups`, and their weights multiplied by `scale`.
+
+    `eps` is added to the sum that the weights are divided by.
+    """
 
     groups: int
     kept_groups: int
     scale: float = 1.0
+    eps: float | None = None
 
 
 @dataclass(frozen=True)
@@ -133,19 +156,28 @@ class MoeConfig:
             raise ConfigError(f"cannot choose {self.top_k} of {self.experts} experts from {kept} of {groups} groups")
 
 
-MixerConfig = AttentionConfig | LatentAttentionConfig | DeltaNetConfig | KdaConfig
+class MixerConfig(Hashable, Protocol):
+    """Any frozen dataclass that a `zoo.Mixer` takes."""
+
+
 FeedForwardConfig = MlpConfig | MoeConfig
 
 
 @dataclass(frozen=True)
 class BlockConfig:
+    """`branch_scale` multiplies what each of the two adds to the residual stream."""
+
     mixer: MixerConfig
     feed_forward: FeedForwardConfig
+    branch_scale: float | None = None
 
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    """A head with `head_token_ids` has one row for each of them, in that order, in place of the whole vocabulary."""
+    """A head with `head_token_ids` has one row for each of them, in that order, in place of the whole vocabulary.
+
+    `embedding_scale` multiplies the first layer's input, and `logit_divisor` divides the head's output.
+    """
 
     vocab_size: int
     width: int
@@ -155,6 +187,8 @@ class DecoderConfig:
     norm: NormConfig = NormConfig()
     tied_head: bool = False
     head_token_ids: tuple[int, ...] | None = field(default=None, repr=False)
+    embedding_scale: float | None = None
+    logit_divisor: float | None = None
 
     @property
     def routed_layers(self) -> dict[int, MoeConfig]:

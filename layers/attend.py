@@ -21,6 +21,7 @@ _CPU_KEYS = 128
 _HIDDEN = -1e30
 
 
+@jax.named_scope("attend")
 def attend(
     queries: jax.Array,
     keys: jax.Array,
@@ -53,9 +54,9 @@ def attend(
     return per_head_share(run, operands, keys.shape[2], (2, 2, 2, None, None), 2)
 
 
-def scores_held(query_heads: int, keys: int) -> int:
-    """At most how many scores `attend` holds at once, for this many heads of all queries together."""
-    return min(query_heads * keys, _CPU_SCORES if on_cpu() else _ACCELERATOR_SCORES)
+def score_bytes(query_heads: int, keys: int) -> int:
+    """At most what `attend` holds at once, for this many heads of all queries: two float32 copies of some scores."""
+    return 8 * min(query_heads * keys, _CPU_SCORES if on_cpu() else _ACCELERATOR_SCORES)
 
 
 def plain_attend(

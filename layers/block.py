@@ -1,69 +1,65 @@
 """One decoder layer: a mixer and a feed-forward, each behind a norm and inside a residual connection."""
 
-from typing import Any
-
 import jax
-from flax import nnx
+import jax.numpy as jnp
 
-from zoo.configs.decoder import (
-    AttentionConfig,
-    BlockConfig,
-    DeltaNetConfig,
-    KdaConfig,
-    LatentAttentionConfig,
-    MlpConfig,
-    MoeConfig,
-    NormConfig,
-)
-from zoo.layers.attention import Attention, KeyValues
-from zoo.layers.delta_net import GatedDeltaNet, RecurrentState
-from zoo.layers.kda import Kda
-from zoo.layers.latent_attention import LatentAttention, Latents
+from zoo.configs.decoder import BlockConfig, MoeConfig, NormConfig
+from zoo.layers.mixers.mixer import MIXERS, State, mixer_class
 from zoo.layers.mlp import GatedMlp
 from zoo.layers.moe import MixtureOfExperts
 from zoo.layers.norms import RmsNorm
 from zoo.layers.rounding import rounded
-from zoo.layers.router import Routing
+from zoo.layers.router import Router, Routing
 from zoo.layers.span import Span
 from zoo.layers.taps import NO_TAP, Tap
+from zoo.layers.weights import Layer
 
-LayerState = KeyValues | Latents | RecurrentState
-
-MIXERS: dict[type, Any] = {
-    AttentionConfig: Attention,
-    LatentAttentionConfig: LatentAttention,
-    DeltaNetConfig: GatedDeltaNet,
-    KdaConfig: Kda,
-}
-FEED_FORWARDS: dict[type, Any] = {MlpConfig: GatedMlp, MoeConfig: MixtureOfExperts}
+__all__ = ["MIXERS", "Block"]
 
 
-class Block(nnx.Module):
+class Block(Layer):
     def __init__(self, config: BlockConfig, width: int, norm: NormConfig) -> None:
+        self.config, feed = config, config.feed_forward
         self.mixer_norm = RmsNorm(width, norm)
-        self.mixer = MIXERS[type(config.mixer)](config.mixer, width, norm)
+        self.mixer = mixer_class(config.mixer)(config.mixer, width, norm)
         self.feed_forward_norm = RmsNorm(width, norm)
-        self.feed_forward = FEED_FORWARDS[type(config.feed_forward)](config.feed_forward, width)
+        self.feed_forward = MixtureOfExperts(feed, width) if isinstance(feed, MoeConfig) else GatedMlp(feed, width)
 
     def __call__(
-        self, x: jax.Array, span: Span, state: LayerState | None, tap: Tap = NO_TAP
-    ) -> tuple[jax.Array, LayerState | None, Routing | None]:
+        self, x: jax.Array, span: Span | None = None, state: State | None = None, tap: Tap = NO_TAP
+    ) -> tuple[jax.Array, State | None, Routing | None]:
         """[batch, length, width] -> the same, the new state, and the routing if the layer has experts."""
         x, normed, state = self.mix(x, span, state, tap)
-        routing = self.route(normed, tap)
-        fed = self.feed_forward(normed) if routing is None else self.feed_forward(normed, routing)
-        return rounded(x + tap("feed_forward_output", fed)), state, routing
+        with jax.named_scope("feed_forward"):
+            routing = self.route(normed, tap)
+            fed = self.feed_forward(normed) if routing is None else self.feed_forward(normed, routing)  # type: ignore[call-arg]
+        return rounded(x + tap("feed_forward_output", self._branch(fed, x))), state, routing
 
+    @jax.named_scope("mixer")
     def mix(
-        self, x: jax.Array, span: Span, state: LayerState | None, tap: Tap = NO_TAP
-    ) -> tuple[jax.Array, jax.Array, LayerState | None]:
+        self, x: jax.Array, span: Span | None, state: State | None, tap: Tap = NO_TAP
+    ) -> tuple[jax.Array, jax.Array, State | None]:
         """The residual stream after the mixer, the feed-forward's input, and the new state."""
-        mixed, new_state = self.mixer(self.mixer_norm(x), span, state, tap)
-        return *self.feed_forward_norm.of_sum(x, tap("mixer_output", mixed)), None if state is None else new_state
+        mixed, new_state = self.mixer(self.mixer_norm(x).astype(x.dtype), span, state, tap)
+        mixed, norm = tap("mixer_output", self._branch(mixed, x)), self.feed_forward_norm
+        x, normed = norm.of_sum(x, mixed) if type(norm) is RmsNorm else (x + mixed, norm(x + mixed).astype(x.dtype))
+        return x, normed, None if state is None else new_state
 
+    @jax.named_scope("router")
     def route(self, normed: jax.Array, tap: Tap = NO_TAP) -> Routing | None:
-        return self.feed_forward.router(normed, tap) if isinstance(self.feed_forward, MixtureOfExperts) else None
+        if not isinstance(self.feed_forward, MixtureOfExperts):
+            return None
+        router = self.feed_forward.router
+        ids, weights = router(normed, tap) if isinstance(router, Router) else router(normed)
+        return Routing(tap("expert_ids", ids), tap("expert_weights", weights))
 
     def complete(self, x: jax.Array, normed: jax.Array, routed: jax.Array, tap: Tap = NO_TAP) -> jax.Array:
         """The layer's output, from what `mix` gave and the sum of routed experts that ran elsewhere."""
-        return rounded(x + tap("feed_forward_output", self.feed_forward.complete(normed, routed)))
+        assert isinstance(self.feed_forward, MixtureOfExperts)
+        return rounded(x + tap("feed_forward_output", self._branch(self.feed_forward.complete(normed, routed), x)))
+
+    def _branch(self, y: jax.Array, stream: jax.Array) -> jax.Array:
+        scale = self.config.branch_scale
+        return (
+            y.astype(stream.dtype) if scale is None else rounded((y.astype(jnp.float32) * scale).astype(stream.dtype))
+        )

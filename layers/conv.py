@@ -6,13 +6,12 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 
 from zoo.layers.kernels import winograd
 from zoo.layers.kernels.dispatch import on_cpu, with_derivatives_of
 from zoo.layers.linear import precision_for
-from zoo.layers.weights import fan_in_uniform, weight, zeros
+from zoo.layers.weights import Layer, fan_in_uniform, weight, zeros
 
 
 def _kernel_uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -37,7 +36,7 @@ def convolve(
     return (run(x.astype(dtype), kernel.astype(dtype)) + bias.astype(dtype)).astype(x.dtype)
 
 
-class Conv(nnx.Module):
+class Conv(Layer):
     """The kernel is [out, size, size, in], as cuDNN wants it. With a stride of 2, the padding goes after the data."""
 
     def __init__(self, inputs: int, outputs: int, size: int = 3, *, stride: int = 1) -> None:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
@@ -24,7 +23,7 @@ from zoo.layers.mesh import DATA, WEIGHT_AXES, AnyMesh, dividing, mesh_of
 from zoo.layers.mlp import swiglu
 from zoo.layers.quantized import Matrix, Quantized, row_products, take_rows
 from zoo.layers.router import Routing
-from zoo.layers.weights import weight
+from zoo.layers.weights import Layer, weight
 
 NO_EXPERT = 2**30
 _LARGEST_TILE, _SPILLED_TILES = 128, 16
@@ -32,7 +31,7 @@ _LARGEST_TILE, _SPILLED_TILES = 128, 16
 _GATHERED_BYTES = 2**29
 
 
-class Experts(nnx.Module):
+class Experts(Layer):
     def __init__(self, config: MoeConfig, width: int) -> None:
         self.limit = config.limit
         self.gate_up = weight(
@@ -43,6 +42,7 @@ class Experts(nnx.Module):
         )
         self.down = weight((config.experts, width, config.width), ("expert", "embed", "mlp"), quantizable=True)
 
+    @jax.named_scope("experts")
     def __call__(self, x: jax.Array, routing: Routing) -> jax.Array:
         """[..., width] -> the weighted sum of each token's experts, in float32."""
         banks = self.gate_up[...], self.down[...]

@@ -4,10 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 
-from zoo.layers.weights import ones, weight, zeros
+from zoo.layers.weights import Layer, ones, weight, zeros
 
 # Each channel's mean and variance over a picture, both [batch, channels].
 Moments = tuple[jax.Array, jax.Array]
@@ -30,7 +29,7 @@ def pool_moments(means: Any, variances: Any, shares: Any) -> Moments:
     return mean, ((variances + (means - mean[..., None]) ** 2) * shares).sum(axis=-1)
 
 
-class GroupNorm(nnx.Module):
+class GroupNorm(Layer):
     """Channels are reduced first and grouped afterwards, so that no full-size array is reshaped."""
 
     def __init__(self, width: int, groups: int, eps: float = 1e-6) -> None:

@@ -4,10 +4,9 @@ import math
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 
-from zoo.layers.weights import ones, weight, zeros
+from zoo.layers.weights import Layer, ones, weight, zeros
 
 
 def pack_patches(x: jax.Array, patch: tuple[int, int]) -> jax.Array:
@@ -24,7 +23,7 @@ def unpack_patches(x: jax.Array, patch: tuple[int, int]) -> jax.Array:
     return cells.transpose(0, 1, 4, 2, 5, 3).reshape(batch, height * rows, width * columns, -1)
 
 
-class LatentNorm(nnx.Module):
+class LatentNorm(Layer):
     """A frozen batch norm without gains, over the channels of packed latents."""
 
     def __init__(self, channels: int, patch: tuple[int, int], eps: float) -> None:

@@ -2,11 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -16,7 +15,7 @@ from zoo.layers.kernels.dispatch import cuda_generation, in_place_of, on_cpu
 from zoo.layers.mesh import by_rows, mesh_of
 from zoo.layers.quantized import Matrix, Quantized, Stacked, dense, row_products, take_rows
 from zoo.layers.rounding import rounded
-from zoo.layers.weights import weight, zeros
+from zoo.layers.weights import Layer, weight, zeros
 
 _MANY_ROWS = 512
 # Up to where the kernel beats XLA, which has to widen a quantised matrix first.
@@ -81,7 +80,7 @@ def project_on_mesh(x: jax.Array, matrix: Matrix | Stacked, out_dtype: DTypeLike
     return by_rows(project(by_rows(x, mesh), matrix, out_dtype), mesh, split_last=True)
 
 
-class Linear(nnx.Module):
+class Linear(Layer):
     """`outputs` is a width, or the named widths of several projections that are fused because they share an input."""
 
     def __init__(
@@ -103,19 +102,25 @@ class Linear(nnx.Module):
         y = y if self.bias is None else y + self.bias[...].astype(y.dtype)
         return rounded(y) if out_dtype is None else y
 
-    def split(self, x: jax.Array) -> list[jax.Array]:
-        """[..., in] -> one [..., width] for each segment."""
-        return self.segments_of(self(x))
 
-    def segments_of(self, y: jax.Array) -> list[jax.Array]:
-        ends = list(itertools.accumulate(width for _, width in self.weight.segments))
-        return jnp.split(y, ends[:-1], axis=-1)
+def in_float32(projection: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+    """Ours gives its sums without rounding them first. A user's module takes no such argument."""
+    return projection(x, jnp.float32) if type(projection) is Linear else projection(x).astype(jnp.float32)
 
 
-class Embedding(nnx.Module):
+def split_segments(y: jax.Array, widths: Iterable[int]) -> list[jax.Array]:
+    """A fused projection's result [..., out] -> one [..., width] for each of its segments."""
+    return jnp.split(y, list(itertools.accumulate(widths))[:-1], axis=-1)
+
+
+class Embedding(Layer):
     def __init__(self, rows: int, width: int, row_axis: str | None = "vocab") -> None:
         self.weight = weight((rows, width), (row_axis, "embed"), quantizable=True)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         """[...] -> [..., width]. An id outside the table gives NaN, never another row."""
         return dense(take_rows(self.weight[...], ids, mode="fill", wrap_negative_indices=False))
+
+    def attend(self, hidden: jax.Array) -> jax.Array:
+        """As a tied head: [..., width] -> float32 [..., rows]."""
+        return project_on_mesh(hidden, self.weight[...], jnp.float32)

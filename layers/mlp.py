@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from zoo.configs.decoder import MlpConfig
 from zoo.configs.vision import Activation
 from zoo.layers.linear import Linear
 from zoo.layers.rounding import rounded
+from zoo.layers.weights import Layer
 
 ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -27,19 +27,19 @@ def swiglu(gate: jax.Array, up: jax.Array, limit: float | None = None) -> jax.Ar
     return (gate * up).astype(up.dtype)
 
 
-class GatedMlp(nnx.Module):
+class GatedMlp(Layer):
     def __init__(self, config: MlpConfig, width: int) -> None:
-        self.limit = config.limit
+        self.config = config
         self.gate_up = Linear(width, {"gate": config.width, "up": config.width}, ("mlp", "embed"), bias=config.bias)
         self.down = Linear(config.width, width, ("embed", "mlp"), bias=config.bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[..., width] -> the same"""
-        gate, up = self.gate_up.split(x)
-        return self.down(rounded(swiglu(gate, up, self.limit)))
+        gate, up = jnp.split(self.gate_up(x), 2, axis=-1)
+        return self.down(rounded(swiglu(gate, up, self.config.limit)))
 
 
-class Mlp(nnx.Module):
+class Mlp(Layer):
     def __init__(self, inputs: int, hidden: int, outputs: int, activation: Activation) -> None:
         self.activation = activation
         self.up = Linear(inputs, hidden, ("mlp", "embed"), bias=True)

@@ -3,21 +3,21 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from flax import nnx
 
 from zoo.configs.decoder import MoeConfig
 from zoo.layers.experts import Experts, weighted_sum
 from zoo.layers.kernels import thin_experts
 from zoo.layers.kernels.dispatch import in_place_of
-from zoo.layers.linear import Linear
+from zoo.layers.linear import Linear, in_float32
 from zoo.layers.mlp import GatedMlp
 from zoo.layers.rounding import rounded
 from zoo.layers.router import Router, Routing
+from zoo.layers.weights import Layer
 
 
-class MixtureOfExperts(nnx.Module):
+class MixtureOfExperts(Layer):
     def __init__(self, config: MoeConfig, width: int) -> None:
+        self.config = config
         self.router = Router(config, width)
         self.experts = Experts(config, width)
         self.shared = GatedMlp(config.shared, width) if config.shared else None
@@ -25,7 +25,7 @@ class MixtureOfExperts(nnx.Module):
 
     def __call__(self, x: jax.Array, routing: Routing | None = None) -> jax.Array:
         """[..., width] -> the same. A given `routing` takes the place of the router's."""
-        routing = self.router(x) if routing is None else routing
+        routing = Routing(*self.router(x)) if routing is None else routing
         if self._fits_one_kernel(x, routing):
             return in_place_of(MixtureOfExperts._in_turn, MixtureOfExperts._side_by_side)(self, x, routing)
         return self._in_turn(x, routing)
@@ -33,7 +33,7 @@ class MixtureOfExperts(nnx.Module):
     def complete(self, x: jax.Array, total: jax.Array) -> jax.Array:
         """The layer's output, given the sum of the routed experts."""
         if self.shared is not None:
-            gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x, jnp.float32))
+            gate = 1 if self.shared_gate is None else jax.nn.sigmoid(in_float32(self.shared_gate, x))
             total += gate * self.shared(x)
         return rounded(total.astype(x.dtype))
 
@@ -41,7 +41,11 @@ class MixtureOfExperts(nnx.Module):
         return self.complete(x, self.experts(x, routing))
 
     def _fits_one_kernel(self, x: jax.Array, routing: Routing) -> bool:
-        if self.shared is None or self.shared.down.bias is not None:
+        """The kernel reads the weights, and so would pass over a bias, or a module in the place of one of ours."""
+        if type(self.shared) is not GatedMlp or type(self.experts) is not Experts:
+            return False
+        projections = self.shared.gate_up, self.shared.down, self.shared_gate or self.shared.down
+        if not all(type(projection) is Linear and projection.bias is None for projection in projections):
             return False
         bank, shared, gate = self._matrices()
         matrices = bank.gate_up, bank.down, shared.gate_up, shared.down, *([] if gate is None else [gate])
@@ -58,6 +62,8 @@ class MixtureOfExperts(nnx.Module):
         assert self.shared is not None
         return (
             thin_experts.Swiglu(self.experts.gate_up[...], self.experts.down[...], self.experts.limit),
-            thin_experts.Swiglu(self.shared.gate_up.weight[...], self.shared.down.weight[...], self.shared.limit),
+            thin_experts.Swiglu(
+                self.shared.gate_up.weight[...], self.shared.down.weight[...], self.shared.config.limit
+            ),
             None if self.shared_gate is None else self.shared_gate.weight[...],
         )

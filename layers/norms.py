@@ -4,14 +4,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 
 from zoo.configs.decoder import NormConfig
 from zoo.layers.kernels import thin_norm
 from zoo.layers.kernels.dispatch import in_place_of
 from zoo.layers.rounding import rounded
-from zoo.layers.weights import ones, weight, zeros
+from zoo.layers.weights import Layer, ones, weight, zeros
 
 
 def l2_normalize(x: jax.Array, eps: float = 1e-6) -> jax.Array:
@@ -19,7 +18,7 @@ def l2_normalize(x: jax.Array, eps: float = 1e-6) -> jax.Array:
     return wide * lax.rsqrt(jnp.sum(wide * wide, axis=-1, keepdims=True) + eps)
 
 
-class RmsNorm(nnx.Module):
+class RmsNorm(Layer):
     def __init__(self, width: int, config: NormConfig) -> None:
         self.config = config
         self.weight = weight((width,), (None,), zeros if config.zero_centered else ones, precise=True)
@@ -42,7 +41,7 @@ def _sum_and_norm(config: NormConfig, gain: jax.Array, x: jax.Array, *addend: ja
     return x, rounded((normed * (1 + gain if config.zero_centered else gain)).astype(x.dtype))
 
 
-class LayerNorm(nnx.Module):
+class LayerNorm(Layer):
     def __init__(self, width: int, eps: float = 1e-6) -> None:
         self.eps = eps
         self.weight = weight((width,), (None,), ones, precise=True)

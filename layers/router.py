@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 
 from zoo.configs.decoder import MoeConfig
@@ -13,7 +12,7 @@ from zoo.layers.kernels import routing
 from zoo.layers.kernels.dispatch import cuda_generation, in_place_of
 from zoo.layers.linear import project
 from zoo.layers.taps import NO_TAP, Tap
-from zoo.layers.weights import weight, zeros
+from zoo.layers.weights import Layer, weight, zeros
 
 # Ranking thousands of rows makes XLA pick a tile that takes minutes to compile.
 _MOST_RANKED_ROWS = 16
@@ -53,17 +52,20 @@ def route_in_groups(config: MoeConfig, scores: jax.Array, bias: jax.Array) -> Ro
     """From scores [..., experts]. The bias [experts] sways the choice, but not the weights."""
     grouped = config.grouped
     assert grouped is not None
-    biased = lax.stop_gradient(scores + bias).reshape(*scores.shape[:-1], grouped.groups, -1)
-    _, best_groups = top_k(jnp.sum(top_k(biased, 2)[0], axis=-1), grouped.kept_groups)
-    kept = jnp.any(best_groups[..., None] == jnp.arange(grouped.groups), axis=-2)
-    _, ids = top_k(jnp.where(kept[..., None], biased, -jnp.inf).reshape(scores.shape), config.top_k)
+    biased = lax.stop_gradient(scores + bias)
+    if grouped.kept_groups < grouped.groups:
+        by_group = biased.reshape(*scores.shape[:-1], grouped.groups, -1)
+        _, best_groups = top_k(jnp.sum(top_k(by_group, 2)[0], axis=-1), grouped.kept_groups)
+        kept = jnp.any(best_groups[..., None] == jnp.arange(grouped.groups), axis=-2)
+        biased = jnp.where(kept[..., None], by_group, -jnp.inf).reshape(scores.shape)
+    _, ids = top_k(biased, config.top_k)
     weights = jnp.take_along_axis(scores, ids, axis=-1)
     if config.normalize:
-        weights /= jnp.sum(weights, axis=-1, keepdims=True) + 1e-20
+        weights /= jnp.sum(weights, axis=-1, keepdims=True) + (grouped.eps or 1e-20)
     return Routing(ids, weights * grouped.scale)
 
 
-class Router(nnx.Module):
+class Router(Layer):
     def __init__(self, config: MoeConfig, width: int) -> None:
         self.config = config
         self.weight = weight((config.experts, width), (None, "embed"))
@@ -77,7 +79,7 @@ class Router(nnx.Module):
             ids, weights = in_place_of(plain, fast)(logits)
         else:
             ids, weights = self.choose(logits)
-        return Routing(tap("expert_ids", ids), tap("expert_weights", weights))
+        return Routing(ids, weights)
 
     def choose(self, logits: jax.Array) -> Routing:
         """From [..., experts]."""

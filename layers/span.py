@@ -5,7 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from zoo.layers.rope import Rotation
+from zoo.configs.rope import RopeConfig
+from zoo.layers.rope import Rotation, text_rotation
+
+_NARROWEST_ROPE = RopeConfig(2)
 
 
 class Span(NamedTuple):
@@ -14,6 +17,13 @@ class Span(NamedTuple):
     starts: jax.Array
     counts: jax.Array
     rotation: Rotation
+
+    @classmethod
+    def of(cls, x: jax.Array, rope: RopeConfig = _NARROWEST_ROPE) -> "Span":
+        """For x [batch, length, ...] that is a whole text, without padding."""
+        batch, length = x.shape[:2]
+        rotation = text_rotation(rope, jnp.broadcast_to(jnp.arange(length), (3, batch, length)))
+        return cls(jnp.zeros(batch, jnp.int32), jnp.full(batch, length, jnp.int32), rotation)
 
     def valid(self, length: int) -> jax.Array:
         """[batch, length]"""

@@ -9,9 +9,14 @@ from zoo.layers.conv import Conv
 from zoo.layers.group_norm import GroupNorm, Moments
 from zoo.layers.linear import Linear
 from zoo.layers.upsampling import upsample_by_phases
+from zoo.layers.weights import Layer
 
 
-class NormConv(nnx.Module):
+def _normed(norm: GroupNorm, x: jax.Array, moments: Moments | None) -> jax.Array:
+    return norm(x) if moments is None else norm(x, moments)
+
+
+class NormConv(Layer):
     """Group norm, SiLU, then a 3x3 convolution."""
 
     def __init__(self, inputs: int, outputs: int, groups: int) -> None:
@@ -22,10 +27,10 @@ class NormConv(nnx.Module):
         return self.conv(self.activate(x))
 
     def activate(self, x: jax.Array, moments: Moments | None = None) -> jax.Array:
-        return jax.nn.silu(self.norm(x, moments))
+        return jax.nn.silu(_normed(self.norm, x, moments))
 
 
-class ResidualBlock(nnx.Module):
+class ResidualBlock(Layer):
     def __init__(self, inputs: int, outputs: int, groups: int) -> None:
         self.first = NormConv(inputs, outputs, groups)
         self.second = NormConv(outputs, outputs, groups)
@@ -35,7 +40,7 @@ class ResidualBlock(nnx.Module):
         return (x if self.shortcut is None else self.shortcut(x)) + self.second(self.first(x))
 
 
-class SpatialAttention(nnx.Module):
+class SpatialAttention(Layer):
     """One head, in which every position sees the whole picture."""
 
     def __init__(self, width: int, groups: int) -> None:
@@ -49,14 +54,14 @@ class SpatialAttention(nnx.Module):
 
     def project(self, x: jax.Array, moments: Moments | None = None) -> list[jax.Array]:
         """Queries, keys and values, each [batch, h * w, 1, channels]."""
-        return self.qkv.split(self.norm(x, moments).reshape(len(x), -1, 1, x.shape[-1]))
+        return jnp.split(self.qkv(_normed(self.norm, x, moments).reshape(len(x), -1, 1, x.shape[-1])), 3, axis=-1)
 
     def mix(self, x: jax.Array, queries: jax.Array, keys: jax.Array, values: jax.Array, count: int) -> jax.Array:
         """`x` plus what its queries find in the first `count` keys."""
         return x + self.out(attend(queries, keys, values, jnp.full(len(x), count))).reshape(x.shape)
 
 
-class Downsample(nnx.Module):
+class Downsample(Layer):
     def __init__(self, width: int) -> None:
         self.conv = Conv(width, width, stride=2)
 
@@ -64,11 +69,13 @@ class Downsample(nnx.Module):
         return self.conv(x)
 
 
-class Upsample(nnx.Module):
+class Upsample(Layer):
     def __init__(self, width: int) -> None:
         self.conv = Conv(width, width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        if type(self.conv) is not Conv:
+            return self.conv(x.repeat(2, axis=1).repeat(2, axis=2))
         return upsample_by_phases(x, self.conv.weight[...], self.conv.bias[...])
 
 
@@ -76,7 +83,7 @@ class Upsample(nnx.Module):
 Stage = Conv | NormConv | ResidualBlock | SpatialAttention | Downsample | Upsample
 
 
-class MidBlock(nnx.Module):
+class MidBlock(Layer):
     def __init__(self, width: int, groups: int, *, attention: bool) -> None:
         self.before = ResidualBlock(width, width, groups)
         self.attention = SpatialAttention(width, groups) if attention else None
@@ -86,7 +93,7 @@ class MidBlock(nnx.Module):
         return [self.before, self.attention, self.after]
 
 
-class Level(nnx.Module):
+class Level(Layer):
     """The residual blocks at one resolution, then the step to the next resolution if there is one."""
 
     def __init__(

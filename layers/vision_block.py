@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from zoo.configs.decoder import MlpConfig, NormConfig
 from zoo.configs.vision import VisionConfig
@@ -12,7 +11,7 @@ from zoo.layers.linear import Linear
 from zoo.layers.mlp import GatedMlp, Mlp
 from zoo.layers.norms import LayerNorm, RmsNorm
 from zoo.layers.rope import Rotation
-from zoo.layers.weights import weight
+from zoo.layers.weights import Layer, weight
 
 # Queries, keys and values [patches, heads, dim] -> [patches, heads, dim]. It decides who sees whom.
 PatchAttention = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -22,7 +21,7 @@ def _norm(config: VisionConfig, width: int) -> LayerNorm | RmsNorm:
     return LayerNorm(width) if config.norm == "layer" else RmsNorm(width, NormConfig())
 
 
-class PositionTable(nnx.Module):
+class PositionTable(Layer):
     """A square table of learnt positions, resampled bilinearly with its corners on the picture's corners."""
 
     def __init__(self, side: int, width: int) -> None:
@@ -42,7 +41,7 @@ class PositionTable(nnx.Module):
         return sum(terms[1:], terms[0])
 
 
-class VisionBlock(nnx.Module):
+class VisionBlock(Layer):
     def __init__(self, config: VisionConfig) -> None:
         width = config.width
         self.heads = config.heads
@@ -59,13 +58,13 @@ class VisionBlock(nnx.Module):
     def __call__(self, x: jax.Array, rotation: Rotation, attention: PatchAttention) -> jax.Array:
         """[patches, width] -> the same"""
         queries, keys, values = (
-            part.reshape(len(x), self.heads, -1) for part in self.qkv.split(self.attention_norm(x))
+            part.reshape(len(x), self.heads, -1) for part in jnp.split(self.qkv(self.attention_norm(x)), 3, axis=-1)
         )
         x += self.out(attention(rotation.apply(queries), rotation.apply(keys), values).reshape(x.shape))
         return x + self.mlp(self.mlp_norm(x))
 
 
-class Merger(nnx.Module):
+class Merger(Layer):
     """Joins each square of neighbouring patches into one token. The norm acts on patches, or on the joined token."""
 
     def __init__(self, config: VisionConfig, *, norm_joined: bool = False) -> None:

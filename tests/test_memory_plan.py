@@ -20,7 +20,7 @@ from zoo.layers.weights import dtype_of, nest, shape_of, weights_of
 from zoo.models import decoder, footprint
 from zoo.models.cache import empty_cache
 from zoo.models.offloaded import offloaded_experts
-from zoo.models.weights import ModelWeights, quantized_formats
+from zoo.models.weights import LanguageModel, quantized_formats
 
 GB = 10**9
 
@@ -69,7 +69,7 @@ def test_the_expert_cache_counts_on_the_device(hybrid_folder):
 def test_the_work_space_is_estimated_from_above(quantize):
     whole, dtype = PRESETS["qwen3.5-35b-a3b"], jnp.dtype("float32")
     config = dataclasses.replace(whole.decoder, blocks=whole.decoder.blocks[2:4])
-    weights = weights_of(ModelWeights(dataclasses.replace(whole, decoder=config)))
+    weights = weights_of(LanguageModel(dataclasses.replace(whole, decoder=config)))
     formats = quantized_formats(weights, quantize)
     params = nest({path: layout(shape_of(w), formats.get(path), dtype_of(w, dtype)) for path, w in weights.items()})
 

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from zoo.jobs.outputs import read_results
     from zoo.jobs.summary import Summary
     from zoo.layers.kernels.dispatch import use_kernels
+    from zoo.layers.mixers.mixer import Mixer
     from zoo.models.cache import Cache
     from zoo.probing.requests import Edit, Place, Record
     from zoo.verification.entry import verify
@@ -66,6 +67,7 @@ _HOMES = {
     "read_results": "jobs.outputs",
     "Summary": "jobs.summary",
     "use_kernels": "layers.kernels.dispatch",
+    "Mixer": "layers.mixers.mixer",
     "Record": "probing.requests",
     "Edit": "probing.requests",
     "Place": "probing.requests",
@@ -90,6 +92,7 @@ __all__ = [
     "JobError",
     "MemoryPlan",
     "MemoryPlanError",
+    "Mixer",
     "Model",
     "NoReferenceError",
     "NumericsError",

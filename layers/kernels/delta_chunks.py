@@ -29,7 +29,7 @@ def supports(keys: jax.Array, values: jax.Array, log_decay: jax.Array) -> bool:
 def chunked_delta_rule(
     queries: jax.Array, keys: jax.Array, values: jax.Array, log_decay: jax.Array, beta: jax.Array, state: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """As `zoo.layers.delta_rule.delta_rule`."""
+    """As `zoo.layers.mixers.delta_rule.delta_rule`."""
     batch, length, heads, _ = values.shape
 
     def padded(x: jax.Array) -> jax.Array:

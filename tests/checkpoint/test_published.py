@@ -44,6 +44,7 @@ def test_presets_are_the_published_configs(name, preset):
     [
         *("qwen3-0.6b", "qwen3-30b-a3b", "qwen3-embedding-0.6b", "qwen3.5-0.8b", "qwen3.5-35b-a3b"),
         *("qwen2.5-vl-3b-instruct", "qwen3-vl-2b-instruct", "qwen3-vl-4b-instruct", "qwen3-vl-8b-instruct"),
+        *("../published-next/lfm2-350m", "../published-next/lfm2.5-24b-a2b"),
     ],
 )
 def test_without_an_index_the_parameter_count_is_transformers(name):
@@ -52,7 +53,8 @@ def test_without_an_index_the_parameter_count_is_transformers(name):
     with torch.device("meta"):
         peer = getattr(transformers, config.architectures[0])(config)
     report = zoo.inspect(published_folder(name))
-    assert sum(report.parameters.values()) == peer.num_parameters()
+    biases = sum(buffer.numel() for key, buffer in peer.named_buffers() if key.endswith("expert_bias"))
+    assert sum(report.parameters.values()) == peer.num_parameters() + biases
     assert "has neither model.safetensors" in report.problems[0]
 
 
@@ -128,3 +130,14 @@ def test_generation_defaults():
     vl = read_defaults(published_files("qwen2.5-vl-7b-instruct"), None)
     assert (vl.temperature, vl.repetition_penalty, vl.eos_token_ids) == (1e-6, 1.05, (151_645, 151_643))
     assert read_defaults(published_files("qwen3.5-0.8b"), 248_046).eos_token_ids == (248_046, 248_044)
+
+
+def listing_of(name):
+    lines = published_files(name)["tensor-listing.txt"].decode().splitlines()
+    return {line.split()[0]: tuple(json.loads(line.split(maxsplit=2)[2])) for line in lines}
+
+
+@pytest.mark.parametrize("name", ["granite-3.1-1b-a400m-instruct"])
+def test_names_and_shapes_of_published_listings(name):
+    config = published_config(f"../published-next/{name}")
+    assert family_of(config).name_table(config, {}).stored_shapes() == listing_of(f"../published-next/{name}")

@@ -79,7 +79,7 @@ def test_prefill_decode_and_plain_paths_agree(preset, layers):
     config = dataclasses.replace(PRESETS[preset].decoder, blocks=PRESETS[preset].decoder.blocks[:layers])
     model = zoo.random(dataclasses.replace(PRESETS[preset], decoder=config), dtype="bfloat16")
     params, cache = model.params["decoder"], model.init_cache(1, LENGTH)
-    x = decoder.embed(params, np.random.default_rng(0).integers(0, config.vocab_size, (1, LENGTH)))
+    x = decoder.embed(config, params, np.random.default_rng(0).integers(0, config.vocab_size, (1, LENGTH)))
     errors = []
     for index, block in enumerate(config.blocks):
         x, found = layer_errors(config, block, params["blocks"][index], x, cache.layers[index])
@@ -87,9 +87,9 @@ def test_prefill_decode_and_plain_paths_agree(preset, layers):
     worst = {label: float(np.max([layer[label] for layer in errors])) for label in errors[0]}
     print(preset, worst)
     assert all(error < LAYER_ROUNDING for error in worst.values())
-    logits = decoder.head(params, x[:, -1])
+    logits = decoder.head(config, params, x[:, -1])
     with zoo.use_kernels(False):
-        assert relative_error(logits, decoder.head(params, x[:, -1])) < LAYER_ROUNDING
+        assert relative_error(logits, decoder.head(config, params, x[:, -1])) < LAYER_ROUNDING
 
     if model.config.vision is not None:
         image = picture(500, 330)

@@ -11,9 +11,9 @@ import zoo
 from tests.gpu.operands import ROUNDING, normal, widened
 from tests.support.compare import assert_close
 from zoo.layers.attend import attend
-from zoo.layers.delta_rule import delta_rule, recurrent_delta_rule
 from zoo.layers.experts import apply_by_tiles, apply_per_token
 from zoo.layers.kernels.dispatch import cuda_generation
+from zoo.layers.mixers.delta_rule import delta_rule, recurrent_delta_rule
 from zoo.layers.norms import l2_normalize
 
 pytestmark = pytest.mark.gpu

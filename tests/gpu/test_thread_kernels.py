@@ -17,11 +17,11 @@ from tests.support.compare import assert_close
 from zoo.configs.decoder import DeltaNetConfig, MlpConfig, MoeConfig, NormConfig
 from zoo.configs.quantization import INT4, INT8, Format
 from zoo.layers.attend import attend
-from zoo.layers.delta_net import GatedDeltaNet, RecurrentState
 from zoo.layers.experts import NO_EXPERT, apply_experts
 from zoo.layers.kernels.dispatch import cuda_generation, tracing_for
 from zoo.layers.kernels.threads import machine
 from zoo.layers.linear import project
+from zoo.layers.mixers.delta_net import GatedDeltaNet, RecurrentState
 from zoo.layers.moe import MixtureOfExperts
 from zoo.layers.norms import RmsNorm
 from zoo.layers.quantized import Quantized, quantize

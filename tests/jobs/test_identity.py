@@ -18,6 +18,7 @@ from tests.support.jobs import OPTIONS, by_id, questions, read_rows
 from tests.support.tiny import picture, replaced
 from tests.support.training import stirred
 from zoo.inputs.chat import ChatTemplate
+from zoo.inputs.tokenizer import read_tokenizer
 from zoo.jobs import media
 
 SEEING = {"slots": 4, "max_new_tokens": 6, "logprobs": True}
@@ -137,13 +138,14 @@ def test_all_that_makes_the_model_counts(hybrid, tmp_path):
 
     model, output = stirred(hybrid.with_lora(2, alpha=4)), tmp_path
     model.run_job([], output)
+    other_end = {**hybrid.tokenizer.files, "tokenizer_config.json": b'{"eos_token": "<|endoftext|>"}'}
     for other, part in [
         (replaced(model, "params", scaled(-1)), "weights"),
         (replaced(model, "params", scaled(2)), "weights"),
         (stirred(hybrid.with_lora(2, alpha=8)), "weights"),
         (replaced(model, "config.decoder.norm.eps", 0.1), "config"),
         (replaced(model, "processor.template", ChatTemplate("{{ messages[0].content }}")), "chat template"),
-        (replaced(model, "processor.tokenizer", zoo.load("demo").tokenizer), "tokenizer"),
+        (replaced(model, "processor.tokenizer", read_tokenizer(other_end)), "tokenizer"),
         (replaced(model, "processor.sight.images.max_pixels", 2**12), "media settings"),
     ]:
         with pytest.raises(zoo.JobError, match=f"another model: {part} was [^;]*$"):

@@ -8,9 +8,10 @@ import pytest
 from tests.support.compare import assert_close, relative_error
 from zoo.configs.decoder import GroupedRouting, LatentAttentionConfig, MoeConfig, NormConfig
 from zoo.configs.rope import RopeConfig
-from zoo.layers import delta_rule, experts, router
+from zoo.layers import experts, router
 from zoo.layers.kernels import cudnn_attention, dispatch
-from zoo.layers.latent_attention import LatentAttention
+from zoo.layers.mixers import delta_rule
+from zoo.layers.mixers.latent_attention import LatentAttention
 from zoo.layers.rope import text_rotation
 from zoo.layers.span import Span
 from zoo.layers.weights import bind, nest, shape_of, weights_of

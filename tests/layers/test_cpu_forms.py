@@ -6,10 +6,10 @@ import pytest
 
 import zoo
 from tests.support.compare import relative_error
-from zoo.layers import delta_rule
 from zoo.layers.conv import convolve
 from zoo.layers.kernels import cpu_products, winograd
 from zoo.layers.linear import project
+from zoo.layers.mixers import delta_rule
 
 
 def normal(*shape):

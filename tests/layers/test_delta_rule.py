@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.compare import assert_close
-from zoo.layers.delta_rule import chunked_delta_rule, recurrent_delta_rule
+from zoo.layers.mixers.delta_rule import chunked_delta_rule, recurrent_delta_rule
 from zoo.layers.norms import l2_normalize
 
 

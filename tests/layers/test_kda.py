@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tests.support.compare import assert_close
-from zoo.layers.delta_rule import CHUNK, chunked_delta_rule, recurrent_delta_rule
 from zoo.layers.kernels import delta_chunks, mosaic
+from zoo.layers.mixers.delta_rule import CHUNK, chunked_delta_rule, recurrent_delta_rule
 
 KEY_DIM = 10
 

@@ -19,7 +19,7 @@ from zoo.configs.presets import PRESETS
 from zoo.families.prefixes import Prefixes
 from zoo.families.registry import family_of, read_config, write_config
 from zoo.layers.weights import shape_of, weights_of
-from zoo.models.weights import ModelWeights
+from zoo.models.weights import LanguageModel
 
 torch = pytest.importorskip("torch")
 reference = pytest.importorskip("tests.support.reference")
@@ -224,7 +224,7 @@ def test_every_routed_qwen_reads_and_writes_expert_counts(preset):
 
 def test_the_presets_have_the_published_sizes():
     def parameters(config):
-        sizes = {path: math.prod(shape_of(weight)) for path, weight in weights_of(ModelWeights(config)).items()}
+        sizes = {path: math.prod(shape_of(weight)) for path, weight in weights_of(LanguageModel(config)).items()}
         return sum(sizes.values()), sum(size for path, size in sizes.items() if "experts" in path)
 
     small = PRESETS["drama3-small"]

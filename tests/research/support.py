@@ -11,7 +11,7 @@ from zoo.configs.decoder import GroupedRouting, KdaConfig, LatentAttentionConfig
 from zoo.generation.settings import Settings
 from zoo.inputs.processor import Processor
 from zoo.layers.weights import nest, shape_of, weights_of
-from zoo.models.weights import ModelWeights
+from zoo.models.weights import LanguageModel
 
 IDS = token_ids(1, 13)
 LING_LIKE = zoo.hybrid(
@@ -49,6 +49,6 @@ def with_blocks(model, layers):
 
 def drawn_on_host(config):
     """A model with random weights, without the programs that `zoo.random` compiles to draw them."""
-    rng, weights = np.random.default_rng(0), weights_of(ModelWeights(config))
+    rng, weights = np.random.default_rng(0), weights_of(LanguageModel(config))
     params = nest({path: rng.normal(0, 0.3, shape_of(one)).astype(np.float32) for path, one in weights.items()})
     return zoo.Model(config, jax.device_put(params), np.dtype("float32"), Processor(config), Settings(), None)

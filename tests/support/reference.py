@@ -47,6 +47,9 @@ HYBRID_MOE = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 22}
 QWEN3_VL_TEXT = TEXT | {"head_dim": 16, "rope_parameters": {"rope_theta": 300.0, "mrope_section": [4, 2, 2]}}
 TOWER = {"depth": 3, "hidden_size": 36, "num_heads": 3, "intermediate_size": 50, "out_hidden_size": 60}
 QWEN3_TOWER = TOWER | {"num_position_embeddings": 49}
+GRANITE = {"attention_multiplier": 0.2, "residual_multiplier": 0.6, "embedding_multiplier": 5.0, "logits_scaling": 3.0}
+LFM2 = {key: value for key, value in TEXT.items() if key != "rms_norm_eps"}
+LFM2 |= {"norm_eps": 1e-3, "layer_types": ["conv", "full_attention", "conv"]}
 YARN = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 4.0, "original_max_position_embeddings": 1024}
 LLAMA3 = {
     "rope_type": "llama3",
@@ -76,6 +79,12 @@ TEXT_MODELS = {
     "qwen3": ("qwen3", TEXT | {"head_dim": 16, "rope_parameters": YARN}),
     "qwen3_moe": ("qwen3_moe", TEXT | EXPERTS | WINDOW | {"mlp_only_layers": [1], "norm_topk_prob": False}),
     "qwen3_5_moe_text": ("qwen3_5_moe_text", HYBRID_MOE),
+    "granitemoe": ("granitemoe", TEXT | GRANITE | {"num_local_experts": 7, "num_experts_per_tok": 3}),
+    "lfm2": (
+        "lfm2",
+        LFM2 | {"conv_bias": True, "block_ff_dim": 70, "block_multiple_of": 8, "block_ffn_dim_multiplier": 1.3},
+    ),
+    "lfm2_moe": ("lfm2_moe", LFM2 | EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.7, "conv_L_cache": 4}),
 }
 VISION_MODELS = {
     "qwen3_5": ("qwen3_5", seeing(HYBRID, QWEN3_TOWER, tie_word_embeddings=True)),
@@ -98,7 +107,8 @@ MODELS = TEXT_MODELS | VISION_MODELS
 def randomize(module, seed=0):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for name, weight in module.named_parameters():
+        biases = [(name, buffer) for name, buffer in module.named_buffers() if name.endswith("expert_bias")]
+        for name, weight in [*module.named_parameters(), *biases]:
             noise = torch.randn(weight.shape, generator=generator)
             if name.endswith(("A_log", "dt_bias")):
                 weight.copy_(noise - 1)  # Slow enough that the state is remembered across chunks.

@@ -17,7 +17,7 @@ from zoo.layers.adapted import Adapted, LowRank
 from zoo.layers.kernels import dispatch
 from zoo.layers.router import Routing
 from zoo.layers.weights import dtype_of, nest, shape_of, weights_of
-from zoo.models.weights import ModelWeights
+from zoo.models.weights import LanguageModel
 from zoo.training import Batch, TrainState, lora, partition, train_step
 
 
@@ -29,7 +29,7 @@ def test_a_rematerialised_lora_step_lowers_with_the_hopper_kernels(monkeypatch):
     config = dataclasses.replace(
         full, vision=None, decoder=dataclasses.replace(full.decoder, blocks=full.decoder.blocks[:1])
     )
-    described = weights_of(ModelWeights(config)).items()
+    described = weights_of(LanguageModel(config)).items()
     shapes = nest({path: jax.ShapeDtypeStruct(shape_of(one), dtype_of(one, jnp.bfloat16)) for path, one in described})
     sites, optimizer = lora.sites_of(config, shapes), optax.adamw(1e-4)
 

@@ -37,7 +37,7 @@ def test_the_loss_in_runs_is_the_whole_loss_and_never_holds_all_logits(small):
     weights, head = rng.random((2, 501), np.float32), small.params["decoder"]["head"]
 
     def in_runs(head, hidden):
-        return cross_entropy({"head": head}, hidden, targets, weights, most_logits=20 * VOCAB)
+        return cross_entropy(small.config.decoder, {"head": head}, hidden, targets, weights, most_logits=20 * VOCAB)
 
     def whole(head, hidden):
         return (optax.softmax_cross_entropy_with_integer_labels(hidden @ head["weight"].T, targets) * weights).sum()

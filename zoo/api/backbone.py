@@ -45,7 +45,7 @@ class TakesEmbeddings:
         if not token_ids.size:
             raise InputError("token_embedding needs at least one token id")
         check_token_ids(token_ids, self.config.decoder.vocab_size)
-        return decoder.embed(params["decoder"], token_ids)
+        return decoder.embed(self.config.decoder, params["decoder"], token_ids)
 
     @with_auto_axes
     def forward_embeddings(
@@ -84,7 +84,7 @@ class TakesEmbeddings:
         """Hidden states [..., width] -> float32 logits [..., vocab], or one for each of `lm_head_token_ids`."""
         require_decoder(params)
         hidden = as_vectors("hidden states", hidden, None, self.config.decoder.width, self.dtype)
-        return check_overflow("logits", decoder.head(params["decoder"], hidden), self.dtype)
+        return check_overflow("logits", decoder.head(self.config.decoder, params["decoder"], hidden), self.dtype)
 
     def create_decode_session(
         self,

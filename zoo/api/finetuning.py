@@ -15,6 +15,7 @@ from zoo.api.options import check_names
 from zoo.errors import InputError, ZooError
 from zoo.generation.checks import require_decoder
 from zoo.models.explicit import with_auto_axes
+from zoo.models.modules import refuse_replacements
 from zoo.training.adapter_files import CONFIG_FILE, open_adapter, read_adapter
 from zoo.training.dataset import Data, Dataset
 from zoo.training.lora import has_adapter, sites_of, updates_in
@@ -94,6 +95,8 @@ def _check_model(model: Model) -> None:
         raise InputError("training needs the whole head; load the model without lm_head_token_ids")
     if model.config.vision is not None and "tower" not in model.params and not has_adapter(model.params):
         raise InputError('a part of a model could not be saved after training; load it whole, and use freeze="tower"')
+    if not has_adapter(model.params):
+        refuse_replacements(model.params, "so finetune could not save its result; use with_lora, or train_step")
     if jax.process_count() > 1:
         raise InputError("finetune runs in one process, on any mesh of its devices; across hosts, use train_step")
 

@@ -1,5 +1,6 @@
 """A new decoder from a list of mixers."""
 
+import typing
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from zoo.configs.model import OWN_FAMILY, ModelConfig
 from zoo.configs.rope import RopeConfig
 from zoo.errors import ConfigError
 from zoo.families import custom
+from zoo.layers.mixers.mixer import MIXERS
 
 
 def hybrid(
@@ -34,10 +36,10 @@ def hybrid(
         feed_forwards: One for all layers, or one for each.
         rope: By default as many channels turn as every attention layer allows.
     """
-    _check_parts("mixers", mixers, MixerConfig)
+    _check_parts("mixers", mixers, tuple(MIXERS))
     if isinstance(feed_forwards, FeedForwardConfig):
         feed_forwards = [feed_forwards] * len(mixers)
-    _check_parts("feed_forwards", feed_forwards, FeedForwardConfig)
+    _check_parts("feed_forwards", feed_forwards, typing.get_args(FeedForwardConfig))
     if len(feed_forwards) != len(mixers):
         raise ConfigError(f"there are {len(mixers)} mixers, but {len(feed_forwards)} feed_forwards")
     if not isinstance(rope, RopeConfig | None):
@@ -48,10 +50,10 @@ def hybrid(
     return custom.read_config(Fields(custom.write_config(ModelConfig(OWN_FAMILY, decoder)), "zoo.hybrid"))
 
 
-def _check_parts(name: str, parts: Any, allowed: Any) -> None:
+def _check_parts(name: str, parts: Any, allowed: tuple[type, ...]) -> None:
     if not isinstance(parts, list | tuple) or not parts or not all(isinstance(part, allowed) for part in parts):
-        classes = ", ".join(option.__name__ for option in allowed.__args__)
-        raise ConfigError(f"{name} must be a list of one or more of {classes} from zoo.configs.decoder, not {parts!r}")
+        classes = ", ".join(option.__name__ for option in allowed)
+        raise ConfigError(f"{name} must be a list of one or more of {classes}, not {parts!r}")
 
 
 def _rope_for(mixers: Sequence[MixerConfig]) -> RopeConfig:

@@ -27,7 +27,7 @@ from zoo.jobs.outputs import output_at
 from zoo.jobs.rows import REQUEST_KEYS, Record, Task, read_tasks
 from zoo.jobs.summary import Summary
 from zoo.models.explicit import steps_with_auto_axes, with_auto_axes
-from zoo.models.fingerprint import bit_sum_fingerprint, digest, fingerprint
+from zoo.models.fingerprint import bit_sum_fingerprint, digest, fingerprint, format_1_repr
 from zoo.progress import progress_bar
 
 Location = str | os.PathLike[str]
@@ -169,7 +169,7 @@ def _host_share(index: int | None, count: int | None) -> tuple[int, int]:
 
 def _manifest(model: Any, answerer: Answerer) -> Manifest:
     def in_format_1() -> dict[str, Any]:
-        files = model.origin.files if model.origin else {"config": repr(model.config).encode()}
+        files = model.origin.files if model.origin else {"config": format_1_repr(model.config)}
         digests = {name: digest(content) for name, content in files.items()}
         return kind | {"weights": bit_sum_fingerprint(model.params)} | digests
 

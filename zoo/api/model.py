@@ -42,6 +42,8 @@ from zoo.inputs.tokenizer import Tokenizer
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache, empty_cache
 from zoo.models.explicit import steps_with_auto_axes, with_auto_axes
+from zoo.models.modules import UNSAVABLE, from_language_module, language_module, refuse_replacements
+from zoo.models.placing import onto_mesh
 from zoo.models.programs import ProgramCache
 from zoo.offload.options import Offload
 from zoo.training.lora import has_adapter
@@ -190,11 +192,21 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside, T
         logits, cache = steps.run_decode_step(self.config, params, cache, token_ids, donate=donate)
         return check_overflow("logits", logits, self.dtype, cache), cache
 
+    def module(self) -> Any:
+        """An ordinary Flax module that shares this model's arrays. `module(token_ids or inputs)` gives the logits."""
+        return language_module(self.config, self.params)
+
+    def with_module(self, module: Any) -> "Model":
+        """The model that `module` now is, after training it or replacing parts of it. This one stays as it was."""
+        config, params = from_language_module(self.config, module)
+        return dataclasses.replace(self, config=config, params=onto_mesh(params, self.mesh))
+
     @with_auto_axes
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False, progress: bool | None = None) -> None:
         """Write a checkpoint with the names it was loaded from, or else its family's published ones."""
         if self.config.vision is not None and len(self.params) < 2:
             raise InputError("only a part of this model was loaded, and saving it would lose the rest")
+        refuse_replacements(self.params, UNSAVABLE)
         if has_adapter(self.params):
             raise InputError(
                 "this model has an adapter; use save_adapter for that alone, or merged().save for the whole"

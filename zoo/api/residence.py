@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from zoo.api.memory import Holding, MemoryPlan, Workload
 from zoo.checkpoint.origin import Deferred
 from zoo.configs.model import ModelConfig
-from zoo.layers.weights import Params, Path, leaves_of, nest
+from zoo.layers.weights import Params, Path, Replacement, leaves_of, nest
 from zoo.models.offloaded import OffloadedExperts, offloaded_experts
 from zoo.models.placing import mesh_of_params, replicated
 from zoo.offload.cached import CacheCounts, CachedExperts
@@ -49,7 +49,8 @@ class KnowsItsMemory:
         return {index: experts for index, experts in found.items() if isinstance(experts, CachedExperts)}
 
     def _layouts(self) -> dict[Path, Any]:
-        return dict(leaves_of(_with_offloaded(self.params, lambda experts: experts.layout)))
+        leaves = leaves_of(_with_offloaded(self.params, lambda experts: experts.layout))
+        return {path: leaf for path, leaf in leaves if not isinstance(leaf, Replacement)}
 
     def _savable_params(self) -> Params:
         def deferred(experts: OffloadedExperts) -> Params:
@@ -66,10 +67,8 @@ class KnowsItsMemory:
 
     def _unpadded(self, path: Path, leaf: Any) -> Any:
         """Without the empty experts that make a bank divide among the devices."""
-        if "experts" not in path:
-            return leaf
-        moe: Any = self.config.decoder.blocks[int(path[2])].feed_forward
-        return leaf[: moe.experts]
+        moe = self.config.decoder.routed_layers.get(int(path[2])) if path[4:-1] == ("experts",) else None
+        return leaf[: moe.experts] if moe and not isinstance(leaf, Replacement) else leaf
 
 
 def _with_offloaded(params: Params, change: Any) -> Params:

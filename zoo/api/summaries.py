@@ -7,18 +7,12 @@ from typing import Any
 import jax
 
 from zoo.checkpoint.origin import layouts
-from zoo.configs.decoder import AttentionConfig, DecoderConfig, DeltaNetConfig, KdaConfig, LatentAttentionConfig
+from zoo.configs.decoder import DecoderConfig
 from zoo.display import byte_size, card
+from zoo.layers.mixers.mixer import mixer_class
 from zoo.layers.quantized import bytes_of, formats_in
 from zoo.layers.weights import leaves_of
 from zoo.training.lora import has_adapter
-
-_MIXER_NAMES = {
-    AttentionConfig: "attention",
-    LatentAttentionConfig: "latent attention",
-    DeltaNetConfig: "Gated DeltaNet",
-    KdaConfig: "KDA",
-}
 
 
 def weight_totals(model: Any) -> tuple[int, str, int]:
@@ -60,7 +54,7 @@ def _devices_of(model: Any) -> str:
 
 
 def _decoder_facts(config: DecoderConfig) -> dict[str, str | None]:
-    mixers = Counter(_MIXER_NAMES.get(kind := type(block.mixer), kind.__name__) for block in config.blocks)
+    mixers = Counter(mixer_class(block.mixer).__name__ for block in config.blocks)
     facts: dict[str, str | None] = {
         "layers": f"{' and '.join(f'{count} {name}' for name, count in mixers.items())}, of width {config.width:,}"
     }

@@ -22,7 +22,10 @@ from zoo.configs.vae import VaeConfig
 from zoo.errors import CapacityError, InputError, NumericsError
 from zoo.families import autoencoder_kl
 from zoo.inputs.pixels import Crop, size_rule, to_images, to_pixels
-from zoo.layers.weights import Params
+from zoo.layers.weights import Params, bind
+from zoo.models.modules import UNSAVABLE, params_of, refuse_replacements, with_partition_specs
+from zoo.models.placing import onto_mesh
+from zoo.models.vae import Autoencoder
 from zoo.models.vae_latents import offset_and_scale
 from zoo.models.vae_programs import Pass, run
 
@@ -152,8 +155,21 @@ class Vae:
         offset, scale = (np.asarray(part).tolist() for part in offset_and_scale(self.config, self.params))
         return {"offset": offset, "scale": scale, "patch": self.config.patch and list(self.config.patch)}
 
+    def module(self) -> Autoencoder:
+        """An ordinary Flax module that shares this VAE's arrays. Its `encoder` and `decoder` work on raw latents."""
+        return with_partition_specs(bind(Autoencoder, self.config, params=self.params))
+
+    def with_module(self, module: Autoencoder) -> "Vae":
+        """The VAE that `module` now is, after training it or replacing parts of it. This one stays as it was."""
+        if not isinstance(module, Autoencoder):
+            raise InputError(f"with_module takes what vae.module() gave, not a {type(module).__name__}")
+        return dataclasses.replace(
+            self, params=onto_mesh(params_of(module, Autoencoder(self.config), ((),)), self.mesh)
+        )
+
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a diffusers folder. One that was loaded from such a folder keeps its tensor names."""
+        refuse_replacements(self.params, UNSAVABLE)
         # An unknown scale is refused here, because a config without one would mean 0.18215.
         self.normalization()
         origin, stored = self.origin, parse_json(self.origin.files["config.json"], "config.json")

@@ -11,15 +11,12 @@ from zoo.configs import decoder, rope
 from zoo.configs.fields import Fields
 from zoo.configs.model import OWN_FAMILY, ModelConfig
 from zoo.families.family import Family
-from zoo.models.weights import ModelWeights
+from zoo.layers.mixers.mixer import MIXERS, declared
+from zoo.models.weights import LanguageModel
 
 _VERSION = 1
-# Where a key can hold one of several classes, "kind" says which.
+# Where a key can hold one of several classes, "kind" says which. A mixer names its own.
 _KINDS: dict[type, str] = {
-    decoder.AttentionConfig: "attention",
-    decoder.LatentAttentionConfig: "latent_attention",
-    decoder.DeltaNetConfig: "delta_net",
-    decoder.KdaConfig: "kda",
     decoder.MlpConfig: "dense",
     decoder.MoeConfig: "routed",
     rope.LinearScaling: "linear",
@@ -39,11 +36,15 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
 
 
 def name_table(config: ModelConfig, listing: Listing) -> NameTable:
-    table = NameTable(ModelWeights(config))
+    table = NameTable(LanguageModel(config))
     for path in table.weights:
         dotted = ".".join(map(str, path))
         table.add(dotted, dotted)
     return table
+
+
+def _mixer_kinds() -> dict[type, str]:
+    return {config: declared(mixer, "kind") for config, mixer in MIXERS.items()}
 
 
 def _written(value: Any) -> Any:
@@ -51,41 +52,58 @@ def _written(value: Any) -> Any:
         return list(map(_written, value))
     if not dataclasses.is_dataclass(value):
         return value
-    kind = {"kind": _KINDS[type(value)]} if type(value) in _KINDS else {}
-    return kind | {key: _written(item) for key, item in vars(value).items() if item is not None}
+    kinds = _KINDS | _mixer_kinds()
+    kind = {"kind": kinds[type(value)]} if type(value) in kinds else {}
+    fields = {field: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return kind | {field.name: _written(x) for field, x in fields.items() if x is not None or field.default is not None}
 
 
-def _read(fields: Fields, key: str, hint: Any) -> Any:
-    """The value of a key, as the type that its dataclass declares."""
+def _read(fields: Fields, key: str, hint: Any, *, checked: bool = True) -> Any:
+    """The value of a key, as the type that its dataclass declares. Only in our own must numbers be above 0."""
     origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if hint is decoder.MixerConfig:
+        by_kind = {kind: config for config, kind in _mixer_kinds().items()}
+        if (kind := fields.section(key).get("kind")) not in list(by_kind):
+            raise fields.error(key, f"is of the kind {kind!r}, which no mixer has; import the code that defines it")
+        return _read_object(fields.section(key), by_kind[kind])
     if origin is Literal:
         return fields.choice(key, options)
     if origin is tuple and options[0] is int:
         return fields.integers(key)
     if origin is tuple:
         listed = {f"{key}[{index}]": item for index, item in enumerate(fields.sequence(key))}
-        if not listed:
+        if checked and not listed:
             raise fields.error(key, "is empty")
-        return tuple(_read(Fields(listed, fields.source, fields.prefix), name, options[0]) for name in listed)
+        items = Fields(listed, fields.source, fields.prefix)
+        return tuple(_read(items, name, options[0], checked=checked) for name in listed)
     if origin in (types.UnionType, typing.Union):
         classes = [option for option in options if option is not types.NoneType]
-        if len(classes) == 1:
-            return _read(fields, key, classes[0])
+        if key not in fields and len(classes) < len(options):
+            return None
+        if len(classes) == 1 or not all(option in _KINDS for option in classes):
+            return _read(fields, key, classes[0] if len(classes) == 1 else Any, checked=checked)
         by_kind = {_KINDS[option]: option for option in classes}
         return _read(fields, key, by_kind[fields.section(key).choice("kind", by_kind)])
-    if hint is float:
+    if dataclasses.is_dataclass(hint):
+        return _read_object(fields.section(key), hint)
+    if checked and hint is float:
         return fields.number(key, positive=key != "min_log_decay")
-    if hint in (int, bool):
-        return fields.integer(key) if hint is int else fields.flag(key)
-    return _read_object(fields.section(key), hint)
+    if checked and hint is int:
+        return fields.integer(key)
+    return fields.flag(key) if hint is bool else fields.get(key)
 
 
 def _read_object(fields: Fields, config: Any) -> Any:
     hints = typing.get_type_hints(config)
     if unknown := sorted(fields.values.keys() - {*hints, "kind"}):
         raise fields.error(unknown[0], f"is not known; the keys here are {', '.join(hints)}")
-    keys = [one.name for one in dataclasses.fields(config) if one.name in fields or one.default is dataclasses.MISSING]
-    return config(**{key: _read(fields, key, hints[key]) for key in keys})
+    keys = [
+        one.name
+        for one in dataclasses.fields(config)
+        if one.name in fields.values or one.default is dataclasses.MISSING
+    ]
+    is_ours = config.__module__.startswith("zoo.")
+    return config(**{key: _read(fields, key, hints[key], checked=is_ours) for key in keys})
 
 
 CUSTOM = Family((OWN_FAMILY,), read_config, write_config, name_table, in_transformers=False)

@@ -34,7 +34,7 @@ from zoo.inputs.patches import token_grid
 from zoo.inputs.processor import Sight
 from zoo.inputs.prompt import Item, Visual
 from zoo.models.tower import Patches
-from zoo.models.weights import ModelWeights
+from zoo.models.weights import LanguageModel
 
 _TEXT_ONLY, _SEEING = "bailing_hybrid", "bailing_moe_v3_vl"
 _MIXER_KINDS, _FEED_KINDS = ("linear_attention", "full_attention"), ("dense", "sparse")
@@ -272,7 +272,7 @@ def name_table(config: ModelConfig, listing: Listing) -> NameTable:
     decoder = config.decoder
     # Multi-token layers are numbered on from the decoder's own.
     later_layers = rf"model\.layers\.(?!({'|'.join(map(str, range(len(decoder.blocks))))})\.)\d+\."
-    table = NameTable(ModelWeights(config), later_layers + (r"|lm_head\.weight$" if decoder.tied_head else ""))
+    table = NameTable(LanguageModel(config), later_layers + (r"|lm_head\.weight$" if decoder.tied_head else ""))
     table.add_modules("", "decoder.", {"model.word_embeddings": "embedding", "model.norm": "norm", "lm_head": "head"})
     for index, block in enumerate(decoder.blocks):
         stored, ours = f"model.layers.{index}.", f"decoder.blocks.{index}."

@@ -56,8 +56,8 @@ class Prefixes:
         names = {}
         if self.weight_prefix is not None:
             root, prefix = _root(table), _dotted(self.weight_prefix)
-            embedding = table.entries["decoder", "embedding", "weight"][0].name.removeprefix(root)
-            children = tuple(prefix + child for child in (embedding, "layers.", "norm.", "mtp."))
+            ends = (table.entries["decoder", part, "weight"][0].name for part in ("embedding", "norm"))
+            children = tuple(prefix + child.removeprefix(root) for child in (*ends, "layers.", "mtp."))
             names = {name: root + name.removeprefix(prefix) for name in listing if name.startswith(children)}
         return names | ({self.head_name: _HEAD} if self.head_name in listing else {})
 
@@ -68,7 +68,7 @@ class Prefixes:
 
 
 def _root(table: NameTable) -> str:
-    return table.entries["decoder", "norm", "weight"][0].name.removesuffix("norm.weight")
+    return table.entries["decoder", "blocks", 0, "mixer_norm", "weight"][0].name.partition("layers.")[0]
 
 
 def _dotted(prefix: str) -> str:

@@ -12,7 +12,7 @@ from zoo.errors import ConfigError
 from zoo.families.common.text_config import text_section
 from zoo.families.custom import CUSTOM
 from zoo.families.registry import family_of
-from zoo.models.weights import ModelWeights
+from zoo.models.weights import LanguageModel
 
 _PER_LAYER = "num_experts_per_layer"
 
@@ -21,7 +21,7 @@ def pruned_origin(origin: Origin, config: ModelConfig) -> Origin:
     """`config` is that of the origin's model, with fewer experts. Every other key and name stays as it was stored."""
     values = _with_counts(parse_json(origin.files["config.json"], "config.json"), config)
     files = {**origin.files, "config.json": json.dumps(values, indent=2).encode()}
-    table = origin.table.shortened(ModelWeights(config))
+    table = origin.table.shortened(LanguageModel(config))
     # Saving copies the stored tensors that no weight uses, and these must not be among them.
     removed = origin.table.stored_shapes().keys() - table.stored_shapes().keys()
     tensors = {name: tensor for name, tensor in origin.tensors.items() if name not in removed}

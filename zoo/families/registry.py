@@ -16,7 +16,7 @@ from zoo.configs.model import ModelConfig
 from zoo.configs.overrides import SECTIONS, apply_overrides
 from zoo.configs.processor_files import read_image_settings, read_video_settings, settings_files
 from zoo.errors import ConfigError
-from zoo.families import custom, drama3, ling3, llama, qwen2, qwen2_5_vl, qwen3, qwen3_5, qwen3_vl
+from zoo.families import custom, drama3, granite_moe, lfm2, ling3, llama, qwen2, qwen2_5_vl, qwen3, qwen3_5, qwen3_vl
 from zoo.families.family import Family
 from zoo.inputs.processor import Sight
 
@@ -25,6 +25,9 @@ FAMILIES: dict[str, Family] = {
     for family in (
         custom.CUSTOM,
         drama3.DRAMA3,
+        granite_moe.GRANITE_MOE,
+        lfm2.LFM2,
+        lfm2.LFM2_MOE,
         ling3.LING3,
         ling3.LING3_VL,
         llama.LLAMA,

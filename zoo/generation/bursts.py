@@ -13,6 +13,7 @@ from zoo.layers.kernels import mosaic
 from zoo.layers.mesh import mesh_of
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache
+from zoo.models.decoder import dtype_of_decoder
 from zoo.models.offloaded import BorrowedExperts, offloaded_experts, with_experts_by_layer
 
 Burst = Callable[[loop.Controls, Cache, loop.Rows, int], tuple[Cache, loop.Rows, loop.Choice]]
@@ -34,7 +35,7 @@ def burst_for(config: ModelConfig, variant: loop.Variant, params: Params) -> Bur
     run: Any = _burst
     if offloaded := offloaded_experts(params["decoder"]).values():
         run = _borrowing_caches if all(experts.server for experts in offloaded) else loop.burst_on_host
-    elif mosaic.available((table := params["decoder"]["embedding"]["weight"]).dtype) and mesh_of(table) is None:
+    elif mosaic.available(dtype_of_decoder(params["decoder"])) and mesh_of(params) is None:
         run = _burst_as_one_graph
     return functools.partial(run, config, variant, params)
 

@@ -19,6 +19,7 @@ from zoo.inputs.prompt import Prompt
 from zoo.inputs.tokenizer import Tokenizer
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache, empty_cache
+from zoo.models.decoder import dtype_of_decoder
 from zoo.models.placing import mesh_of_params
 from zoo.models.probe import Probe, Recorded
 
@@ -36,7 +37,7 @@ class Engine:
 
     @property
     def dtype(self) -> jnp.dtype:
-        return self.params["decoder"]["embedding"]["weight"].dtype
+        return dtype_of_decoder(self.params["decoder"])
 
     @property
     def mesh(self) -> Mesh | None:

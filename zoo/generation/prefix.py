@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from zoo.inputs.prompt import Prompt
-from zoo.layers.delta_net import RecurrentState
 from zoo.models.cache import Cache
 
 
@@ -16,16 +15,15 @@ class Snapshot:
     """The recurrent layers' states after `length` tokens. Keys and values can be trimmed, but these cannot."""
 
     length: int
-    states: dict[int, RecurrentState]
+    states: list[jax.Array]
 
 
 def has_recurrent_state(cache: Cache) -> bool:
-    return any(isinstance(layer, RecurrentState) for layer in cache.layers)
+    return None in cache.token_axes
 
 
 def take_snapshot(cache: Cache, length: int) -> Snapshot:
-    states = {index: layer for index, layer in enumerate(cache.layers) if isinstance(layer, RecurrentState)}
-    return Snapshot(length, _copy(states))
+    return Snapshot(length, _copy(cache.arrays(recurrent=True)))
 
 
 def usable_length(known: np.ndarray, prompt: Prompt) -> int:
@@ -57,14 +55,14 @@ class KeptCache:
     def rewound_for(self, prompt: Prompt) -> tuple[Cache | None, int]:
         """The cache taken back to the longest usable beginning of `prompt`, and that beginning's length."""
         length = usable_length(self.fingerprints, prompt)
-        layers = self.cache.layers
+        cache = self.cache
         if has_recurrent_state(self.cache) and length != np.asarray(self.cache.lengths)[0]:
             if self.snapshot is None or self.snapshot.length > length:
                 return None, 0
             length = self.snapshot.length
-            layers = tuple(self.snapshot.states.get(index, layer) for index, layer in enumerate(layers))
+            cache = cache.with_arrays(self.snapshot.states, recurrent=True)
         lengths, offsets = jax.device_put(tuple(np.array([[length], [prompt.position_at(length) - length]], np.int32)))
-        return dataclasses.replace(self.cache, layers=layers, lengths=lengths, position_offsets=offsets), length
+        return dataclasses.replace(cache, lengths=lengths, position_offsets=offsets), length
 
 
 _copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))

@@ -74,11 +74,14 @@ def _go_on(
     for start in range(0, fed, size):
         columns = start + np.arange(size)
         positions = jnp.broadcast_to(cache.next_positions[:, None] + np.arange(size), (3, cache.batch, size))
-        embeddings, valid = decoder.embed(params, jnp.asarray(token_ids[:, columns])), columns < lengths[:, None] - 1
+        embeddings, valid = (
+            decoder.embed(config, params, jnp.asarray(token_ids[:, columns])),
+            columns < lengths[:, None] - 1,
+        )
         result = decoder.forward(config, params, embeddings, positions, valid, cache, probe=probe, donate=True)
         assert result.cache is not None
         cache = result.cache
-        parts.append(_judge(decoder.head(params, result.hidden), token_ids[:, columns + 1]))
+        parts.append(_judge(decoder.head(config, params, result.hidden), token_ids[:, columns + 1]))
     return parts
 
 

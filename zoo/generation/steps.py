@@ -66,7 +66,11 @@ def probed_prefill(
         last, donate = _last_real(hidden, valid, last), True
     assert last is not None
     offsets = _offsets(origins, inputs.advance, cache.lengths)
-    return decoder.head(params["decoder"], last), dataclasses.replace(cache, position_offsets=offsets), recorded
+    return (
+        decoder.head(config.decoder, params["decoder"], last),
+        dataclasses.replace(cache, position_offsets=offsets),
+        recorded,
+    )
 
 
 def decode_step(
@@ -96,12 +100,12 @@ def probed_decode_step(
     probe = probe and at_positions(probe, cache.lengths[:, None])
     valid = jnp.ones(token_ids.shape, bool) if active is None else active
     positions = jnp.broadcast_to(cache.next_positions[:, None], (3, cache.batch, 1))
-    embeddings = decoder.embed(params["decoder"], token_ids[:, None])
+    embeddings = decoder.embed(config.decoder, params["decoder"], token_ids[:, None])
     result = decoder.forward(
         config.decoder, params["decoder"], embeddings, positions, valid[:, None], cache, probe=probe, donate=donate
     )
     assert result.cache is not None
-    return decoder.head(params["decoder"], result.hidden[:, 0]), result.cache, result.recorded
+    return decoder.head(config.decoder, params["decoder"], result.hidden[:, 0]), result.cache, result.recorded
 
 
 def run_decode_step(
@@ -132,8 +136,8 @@ def logits(config: ModelConfig, params: Params, inputs: Inputs, columns: Any = N
     batch, length = inputs.token_ids.shape
     hidden = forward(config, params, inputs).hidden
     if columns is not None:
-        return decoder.head(params["decoder"], hidden[np.arange(batch)[:, None], columns % length])
-    return decoder.head(params["decoder"], hidden)[:, :length]
+        return decoder.head(config.decoder, params["decoder"], hidden[np.arange(batch)[:, None], columns % length])
+    return decoder.head(config.decoder, params["decoder"], hidden)[:, :length]
 
 
 def _chunks(
@@ -148,7 +152,7 @@ def _chunks(
     for start in range(0, length, chunk):
         size = min(length_bucket(length - start), chunk)
         token_ids, valid, positions = inputs.columns(start, size)
-        streams = [decoder.embed(params["decoder"], token_ids)]
+        streams = [decoder.embed(config.decoder, params["decoder"], token_ids)]
         recorded: Recorded = {}
         for index, (patches, row, first, count) in enumerate(inputs.pictures):
             if not is_traced(first, count) and not start - count < first < start + size:
@@ -161,18 +165,8 @@ def _chunks(
                 recorded = joined(recorded, seen)
             elif index not in features:
                 features[index] = tower.encode(config.vision, params["tower"], patches)
-            streams = _place(streams, features[index], row, first - start, count)
+            streams = decoder.with_features(streams, features[index], row, first - start, count)
         yield streams[0], streams[1:], valid, positions, recorded
-
-
-@jax.jit
-def _place(streams: list[jax.Array], features: jax.Array, row: int, first: int, count: int) -> list[jax.Array]:
-    """Write features [streams, tokens, width] into one row of each stream; missing streams start as zeros."""
-    batch, length, _ = streams[0].shape
-    token = jnp.arange(length) - first
-    inside = (jnp.arange(batch) == row)[:, None] & (token >= 0) & (token < count)
-    moved = jnp.take(features, token, axis=1, mode="clip")
-    return [jnp.where(inside[..., None], new, streams[i] if i < len(streams) else 0) for i, new in enumerate(moved)]
 
 
 @jax.jit

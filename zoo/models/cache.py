@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,13 +14,12 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
-from zoo.configs.decoder import AttentionConfig, DecoderConfig, LatentAttentionConfig, MixerConfig
+from zoo.configs.decoder import DecoderConfig, MixerConfig
 from zoo.display import byte_size, card
-from zoo.errors import CapacityError, InputError
-from zoo.layers.block import MIXERS, LayerState
-from zoo.layers.delta_net import RecurrentState
+from zoo.errors import CapacityError, ConfigError, InputError
 from zoo.layers.kernels.dispatch import cuda_generation
 from zoo.layers.mesh import AnyMesh, laid_out, mixer_split
+from zoo.layers.mixers.mixer import State, declared, mixer_class
 from zoo.layers.quantized import bytes_of
 
 _LARGEST_COPIED_STATES = 2**30
@@ -33,13 +32,15 @@ class Cache:
 
     Row b holds `lengths[b]` tokens, and its next token has position `lengths[b] + position_offsets[b]`: pictures
     take fewer positions than tokens. `overflowed[b]` is set once a token was dropped for lack of room.
+    For each array in `layers`, `token_axes` has the axis with a slot for each token, or None if it is recurrent.
     """
 
-    layers: tuple[LayerState, ...]
+    layers: tuple[State, ...]
     lengths: jax.Array
     position_offsets: jax.Array
     overflowed: jax.Array
     capacity: int = dataclasses.field(metadata={"static": True})
+    token_axes: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})
 
     @property
     def batch(self) -> int:
@@ -48,11 +49,23 @@ class Cache:
     @property
     def dtype(self) -> jnp.dtype | None:
         """The type of the stored keys and values, or None if every layer is recurrent."""
-        return next((layer[0].dtype for layer in self.layers if not isinstance(layer, RecurrentState)), None)
+        return next((array.dtype for array in self.arrays(recurrent=False)), None)
 
     @property
     def next_positions(self) -> jax.Array:
         return self.lengths + self.position_offsets
+
+    def arrays(self, *, recurrent: bool) -> list[jax.Array]:
+        """The recurrent ones, which cannot be taken back to an earlier token, or else those that can."""
+        pairs = zip(jax.tree.leaves(self.layers), self.token_axes, strict=True)
+        return [array for array, axis in pairs if (axis is None) == recurrent]
+
+    def with_arrays(self, arrays: Iterable[jax.Array], *, recurrent: bool) -> "Cache":
+        """With others in place of those that `arrays` gives."""
+        (leaves, structure), new = jax.tree.flatten(self.layers), iter(arrays)
+        pairs = zip(leaves, self.token_axes, strict=True)
+        leaves = [next(new) if (axis is None) == recurrent else leaf for leaf, axis in pairs]
+        return dataclasses.replace(self, layers=jax.tree.unflatten(structure, leaves))
 
     def take_rows(self, rows: Sequence[int] | ArrayLike) -> "Cache":
         """A cache of these rows. Naming one twice forks it."""
@@ -72,10 +85,9 @@ class Cache:
             raise CapacityError(f"a cache of capacity {self.capacity} does not fit in one of capacity {capacity}")
         if capacity == self.capacity:
             return self
-        layers = tuple(
-            layer if isinstance(layer, RecurrentState) else _extend(layer, capacity) for layer in self.layers
-        )
-        return dataclasses.replace(self, layers=layers, capacity=capacity)
+        pairs = zip(self.arrays(recurrent=False), (axis for axis in self.token_axes if axis), strict=True)
+        longer = [_extend(array, axis, capacity) for array, axis in pairs]
+        return dataclasses.replace(self.with_arrays(longer, recurrent=False), capacity=capacity)
 
     def _row_index(self, rows: Sequence[int] | ArrayLike) -> jax.Array:
         index = jnp.atleast_1d(jnp.asarray(rows))
@@ -96,9 +108,12 @@ class Cache:
         if not isinstance(self.lengths, jax.Array) or any(leaf.is_deleted() for leaf in jax.tree.leaves(self)):
             return None
         facts = {"tokens in each row": textwrap.shorten(", ".join(map(str, self.lengths.tolist())), 80)}
-        for name, fixed in (("keys and values", False), ("recurrent states", True)):
-            if layers := [layer for layer in self.layers if isinstance(layer, RecurrentState) == fixed]:
-                facts[name] = f"{byte_size(bytes_of(layers))} in {len(layers)} of {len(self.layers)} layers"
+        axes = iter(self.token_axes)
+        by_layer = [{next(axes) is None for _ in jax.tree.leaves(layer)} for layer in self.layers]
+        for name, recurrent in (("keys and values", False), ("recurrent states", True)):
+            if count := sum(recurrent in kinds for kinds in by_layer):
+                size = byte_size(bytes_of(self.arrays(recurrent=recurrent)))
+                facts[name] = f"{size} in {count} of {len(self.layers)} layers"
         facts["overflowed rows"] = ", ".join(map(str, np.flatnonzero(self.overflowed)))
         return card(f"Cache with room for {self.batch} x {self.capacity:,} tokens", facts)
 
@@ -111,37 +126,56 @@ def kept_in_place(cache: Cache) -> Cache:
     if not cuda_generation() or not _has_large_states(cache):
         return cache
 
-    def pinned(state: RecurrentState) -> RecurrentState:
-        return state._replace(memory=with_layout_constraint(state.memory, Layout((0, 1, 2, 3))))
+    def pinned(array: jax.Array) -> jax.Array:
+        return with_layout_constraint(array, Layout(tuple(range(array.ndim)))) if array.ndim > 3 else array
 
-    layers = (pinned(layer) if isinstance(layer, RecurrentState) else layer for layer in cache.layers)
-    return dataclasses.replace(cache, layers=tuple(layers))
+    return cache.with_arrays(map(pinned, cache.arrays(recurrent=True)), recurrent=True)
 
 
-def copied_by_loop(cache: Cache) -> list[LayerState]:
-    """The layers that `kept_in_place` leaves free to be copied."""
-    kept = RecurrentState if _has_large_states(cache) else ()
-    return [layer for layer in cache.layers if cuda_generation() and not isinstance(layer, kept)]
+def copied_by_loop(cache: Cache) -> list[jax.Array]:
+    """The arrays that `kept_in_place` leaves free to be copied."""
+    recurrent = [] if _has_large_states(cache) else cache.arrays(recurrent=True)
+    return [*cache.arrays(recurrent=False), *recurrent] if cuda_generation() else []
 
 
 def _has_large_states(cache: Cache) -> bool:
-    return bytes_of([layer for layer in cache.layers if isinstance(layer, RecurrentState)]) > _LARGEST_COPIED_STATES
+    return bytes_of(cache.arrays(recurrent=True)) > _LARGEST_COPIED_STATES
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _extend(layer: LayerState, capacity: int) -> LayerState:
-    def pad(leaf: jax.Array) -> jax.Array:
-        return jnp.pad(leaf, [(0, capacity - size if axis == 1 else 0) for axis, size in enumerate(leaf.shape)])
-
-    return jax.tree.map(pad, layer)
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _extend(array: jax.Array, axis: int, capacity: int) -> jax.Array:
+    return jnp.pad(array, [(0, capacity - size if own == axis else 0) for own, size in enumerate(array.shape)])
 
 
-def state_layout(mixer: MixerConfig, state: LayerState, mesh: AnyMesh) -> Any:
+@functools.lru_cache(maxsize=256)
+def _token_axes(mixer: MixerConfig) -> tuple[int | None, ...]:
+    """Found by comparing states of several capacities, so that no mixer can state them wrongly."""
+    module, capacities, axes = mixer_class(mixer), (1, 5, 2**24), []
+    states = [jax.eval_shape(functools.partial(module.empty_state, mixer, 3, size, "float32")) for size in capacities]
+    for arrays in zip(*map(jax.tree.leaves, states), strict=True):
+        sizes = list(zip(*(array.shape for array in arrays), strict=True))
+        growing = [axis for axis, along in enumerate(sizes) if len(set(along)) > 1]
+        if sizes[:1] != [(3, 3, 3)] or [sizes[axis] for axis in growing] not in ([], [capacities]):
+            raise ConfigError(
+                f"each array in the state of {module.__name__} must begin with the batch axis, and either have one "
+                f"axis as long as the capacity or not depend on it; for 3 rows of 5 tokens, one is {arrays[1].shape}"
+            )
+        axes.append(growing[0] if growing else None)
+    return tuple(axes)
+
+
+def state_layout(mixer: MixerConfig, state: State, mesh: AnyMesh) -> Any:
     """The sharding of each of a layer's arrays, which is the one that its mixer works in."""
-    heads = next(getattr(mixer, name) for name in ("kv_heads", "key_heads", "heads") if hasattr(mixer, name))
-    rows, split = mixer_split(mesh, state[0].shape[0], 1 if isinstance(mixer, LatentAttentionConfig) else heads)
-    specs = {"keys": P(rows, None, split), "values": P(rows, None, split), "memory": P(rows, split)}
-    return type(state)(*(NamedSharding(mesh, specs.get(name, P(rows))) for name in state._fields))  # type: ignore[arg-type]
+    heads, axes = declared(mixer_class(mixer), "head_axes")(mixer)
+
+    def sharding(axis: int | None, array: jax.Array) -> NamedSharding:
+        rows, split = mixer_split(mesh, array.shape[0], heads)
+        return NamedSharding(mesh, P(rows) if axis is None else P(rows, *[None] * (axis - 1), split))
+
+    def of_part(axis: int | None, part: Any) -> Any:
+        return jax.tree.map(functools.partial(sharding, axis), part)
+
+    return jax.tree.map(of_part, axes, state, is_leaf=lambda node: node is None)
 
 
 def laid_out_state(mixer: MixerConfig, state: Any, mesh: AnyMesh | None) -> Any:
@@ -168,11 +202,11 @@ def empty_cache(
     mesh: AnyMesh | None = None,
 ) -> Cache:
     """For a model of type `dtype`. `key_value_dtype` applies only to the states that grow with the sequence."""
-
-    def empty_state(mixer: MixerConfig) -> LayerState:
-        overridden = key_value_dtype is not None and isinstance(mixer, AttentionConfig | LatentAttentionConfig)
-        return MIXERS[type(mixer)].empty_state(mixer, batch, capacity, key_value_dtype if overridden else dtype)
-
-    layers = tuple(empty_state(block.mixer) for block in config.blocks)
-    cache = Cache(layers, jnp.zeros(batch, jnp.int32), jnp.zeros(batch, jnp.int32), jnp.zeros(batch, bool), capacity)
+    mixers = [block.mixer for block in config.blocks]
+    layers = tuple(mixer_class(mixer).empty_state(mixer, batch, capacity, dtype) for mixer in mixers)
+    counts, axes = jnp.zeros((2, batch), jnp.int32), tuple(axis for mixer in mixers for axis in _token_axes(mixer))
+    cache = Cache(layers, counts[0], counts[1], jnp.zeros(batch, bool), capacity, axes)
+    if key_value_dtype is not None:
+        retyped = (x.astype(key_value_dtype) if x.dtype == dtype else x for x in cache.arrays(recurrent=False))
+        cache = cache.with_arrays(retyped, recurrent=False)
     return laid_out_cache(config, cache, mesh)

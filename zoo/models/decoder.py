@@ -12,38 +12,61 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike
 
 from zoo.configs.decoder import BlockConfig, DecoderConfig, NormConfig
-from zoo.configs.rope import RopeConfig
-from zoo.layers.block import Block, LayerState
+from zoo.errors import InputError
+from zoo.layers.block import Block
 from zoo.layers.experts import NO_EXPERT
-from zoo.layers.linear import Embedding, Linear, project_on_mesh
+from zoo.layers.linear import Embedding, Linear, in_float32
 from zoo.layers.mesh import by_rows, laid_out, mesh_of
+from zoo.layers.mixers.mixer import State
 from zoo.layers.norms import RmsNorm
 from zoo.layers.rope import text_rotation
+from zoo.layers.rounding import rounded
 from zoo.layers.router import Routing
 from zoo.layers.span import Span, real_first
-from zoo.layers.weights import Params, bind
+from zoo.layers.taps import NO_TAP
+from zoo.layers.weights import Layer, Params, bind, held_dtype
 from zoo.models.cache import Cache, laid_out_state
-from zoo.models.offloaded import BorrowedExperts, OffloadedExperts, with_experts
+from zoo.models.offloaded import BorrowedExperts, OffloadedExperts, experts_of, with_experts
 from zoo.models.probe import Probe, Recorded, Visit, part
 from zoo.models.programs import SHARED_PROGRAMS, Programs
+from zoo.models.tower_probe import TOWER_VALUES
 
-# The values that layers show their tap. Probing the others leaves a layer's program as it is.
-_INSIDE_LAYERS = (
-    *("log_decay", "beta", "state", "head_outputs", "mixer_output"),
-    *("router_logits", "expert_ids", "expert_weights", "feed_forward_output"),
-)
+# Probing these leaves a layer's program as it is.
+_BETWEEN_LAYERS = {"embeddings", "hidden", "final_hidden", *TOWER_VALUES}
 
 
-class Decoder(nnx.Module):
-    """The decoder's weights. The functions below take them as `params`, so that a call binds one layer at a time."""
+class Decoder(Layer):
+    """The functions below do the same from `params`, with a cache, and bind one layer at a time."""
 
     def __init__(self, config: DecoderConfig) -> None:
+        self.config = config
         self.embedding = Embedding(config.vocab_size, config.width)
         self.blocks = nnx.List([Block(block, config.width, config.norm) for block in config.blocks])
         self.norm = RmsNorm(config.width, config.norm)
-        self.head = None if config.tied_head else Linear(config.width, config.head_rows, ("vocab", "embed"))
+        self.head = None if config.tied_head else _head(config)
+
+    def __call__(self, token_ids: ArrayLike, valid: ArrayLike | None = None) -> jax.Array:
+        """[batch, length], with a mask of the real tokens -> float32 logits [batch, length, head rows]."""
+        token_ids = jnp.atleast_2d(jnp.asarray(token_ids))
+        valid = jnp.ones(token_ids.shape, bool) if valid is None else jnp.atleast_2d(jnp.asarray(valid, bool))
+        return self.logits(self.hidden(self.embedding(token_ids), jnp.stack([valid.cumsum(axis=1) - 1] * 3), valid))
+
+    def hidden(
+        self, embeddings: jax.Array, positions: jax.Array, valid: jax.Array, additions: Sequence[jax.Array] = ()
+    ) -> jax.Array:
+        """As `forward`, without a cache."""
+        config = self.config
+        (x, additions), span, places, _ = _begin(config, (embeddings, tuple(additions)), positions, valid, None)
+        for index, block in enumerate(self.blocks):
+            x = block(x, span, None, NO_TAP)[0]
+            x = x + additions[index] if index < len(additions) else x
+        return _reorder(self.norm(x).astype(x.dtype), places)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        return _logits(self.config, self.embedding if self.head is None else self.head, hidden)
 
 
 class Forward(NamedTuple):
@@ -54,14 +77,28 @@ class Forward(NamedTuple):
     recorded: Recorded
 
 
-def embed(params: Params, token_ids: jax.Array) -> jax.Array:
+def embed(config: DecoderConfig, params: Params, token_ids: jax.Array) -> jax.Array:
     """[...] -> [..., width]"""
-    return _look_up(params["embedding"], token_ids)
+    return _look_up(config, params["embedding"], token_ids)
 
 
-def head(params: Params, hidden: jax.Array, *, whole: bool = True) -> jax.Array:
+def head(config: DecoderConfig, params: Params, hidden: jax.Array, *, whole: bool = True) -> jax.Array:
     """[..., width] -> float32 logits [..., head rows]. On a mesh, `whole` gives each device all of them."""
-    return _logits(params["head" if "head" in params else "embedding"]["weight"], hidden, whole)
+    return _apply_head(config, params["embedding" if config.tied_head else "head"], hidden, whole)
+
+
+def dtype_of_decoder(params: Params) -> jnp.dtype:
+    return held_dtype(params["embedding"])
+
+
+@jax.jit
+def with_features(streams: list[jax.Array], features: jax.Array, row: int, first: int, count: int) -> list[jax.Array]:
+    """Write features [streams, tokens, width] into one row of each stream; missing streams start as zeros."""
+    batch, length, _ = streams[0].shape
+    token = jnp.arange(length) - first
+    inside = (jnp.arange(batch) == row)[:, None] & (token >= 0) & (token < count)
+    moved = jnp.take(features, token, axis=1, mode="clip").astype(streams[0].dtype)
+    return [jnp.where(inside[..., None], new, streams[i] if i < len(streams) else 0) for i, new in enumerate(moved)]
 
 
 def forward(
@@ -85,17 +122,18 @@ def forward(
     """
     bookkeeping = None if cache is None else dataclasses.replace(cache, layers=())
     (x, additions), span, places, bookkeeping = programs.jit(_begin, static=(0,))(
-        config.rope, (embeddings, tuple(additions)), positions, valid, bookkeeping
+        config, (embeddings, tuple(additions)), positions, valid, bookkeeping
     )
     donated = ("state",) if donate else ()
     states = []
     probe = probe or {}
+    in_layers = {name for name, _ in probe} - _BETWEEN_LAYERS
     visit = Visit(probe, span.starts, span.counts)
     x = visit("embeddings", x)
     for index, block in enumerate(config.blocks):
         state = None if cache is None else cache.layers[index]
-        layer, inside = params["blocks"][index], part(probe, _INSIDE_LAYERS, index)
-        if isinstance(experts := layer["feed_forward"].get("experts"), OffloadedExperts | BorrowedExperts):
+        layer, inside = params["blocks"][index], part(probe, in_layers, index)
+        if isinstance(experts := experts_of(layer), OffloadedExperts | BorrowedExperts):
             rest = with_experts(layer, {"gate_up": None, "down": None})
             route = programs.jit(_mix_and_route, static=(0, 1), donated=donated)
             x, state, early, normed, routing = route(block, config.norm, rest, x, span, state, inside)
@@ -104,7 +142,8 @@ def forward(
             recorded |= early
         else:
             run_block = programs.jit(_apply_block, static=(0, 1), donated=donated)
-            x, state, recorded = run_block(block, config.norm, layer, x, span, state, inside)
+            with jax.named_scope(f"layer_{index}"):
+                x, state, recorded = run_block(block, config.norm, layer, x, span, state, inside)
         if index < len(additions):
             x += additions[index]
         states.append(state)
@@ -116,14 +155,27 @@ def forward(
     return Forward(hidden, bookkeeping and dataclasses.replace(bookkeeping, layers=tuple(states)), recorded)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _logits(matrix: Any, hidden: jax.Array, whole: bool) -> jax.Array:
-    return laid_out(project_on_mesh(hidden, matrix, jnp.float32), mesh_of(matrix) if whole else None)
+def _head(config: DecoderConfig) -> Linear:
+    return Linear(config.width, config.head_rows, ("vocab", "embed"))
 
 
-@jax.jit
-def _look_up(params: Params, token_ids: jax.Array) -> jax.Array:
-    return by_rows(bind(Embedding, *params["weight"].shape, params=params)(token_ids), mesh_of(params))
+@jax.named_scope("head")
+def _logits(config: DecoderConfig, layer: Any, hidden: jax.Array) -> jax.Array:
+    """`layer` is the head, or the embedding that it is tied to."""
+    logits = layer.attend(hidden).astype(jnp.float32) if hasattr(layer, "attend") else in_float32(layer, hidden)
+    return logits if config.logit_divisor is None else logits / config.logit_divisor
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _apply_head(config: DecoderConfig, params: Params, hidden: jax.Array, whole: bool) -> jax.Array:
+    build = (Embedding, config.vocab_size, config.width) if config.tied_head else (_head, config)
+    return laid_out(_logits(config, bind(*build, params=params), hidden), mesh_of(params) if whole else None)  # type: ignore[arg-type]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@jax.named_scope("embedding")
+def _look_up(config: DecoderConfig, params: Params, token_ids: jax.Array) -> jax.Array:
+    return by_rows(bind(Embedding, config.vocab_size, config.width, params=params)(token_ids), mesh_of(params))
 
 
 def _reorder(tree: Any, order: jax.Array) -> Any:
@@ -134,7 +186,7 @@ def _reorder(tree: Any, order: jax.Array) -> Any:
 
 
 def _begin(
-    rope: RopeConfig, per_token: Any, positions: jax.Array, valid: jax.Array, cache: Cache | None
+    config: DecoderConfig, per_token: Any, positions: jax.Array, valid: jax.Array, cache: Cache | None
 ) -> tuple[Any, Span, jax.Array, Cache | None]:
     """Moves each row's real tokens to its front, so that layers need only know how many there are."""
     order, places = real_first(valid)
@@ -145,9 +197,11 @@ def _begin(
         overflowed, counts = cache.overflowed | (counts > room), jnp.minimum(counts, room)
         # Whole on every device, because each process checks them.
         cache = laid_out(dataclasses.replace(cache, lengths=starts + counts, overflowed=overflowed), mesh_of(cache))
+    if config.embedding_scale is not None:
+        per_token = rounded(per_token[0] * config.embedding_scale), per_token[1]
     # Zeroed, because a masked weight of 0 times a NaN in the padding would still be NaN.
     per_token = jax.tree.map(lambda leaf: jnp.where(valid[..., None], leaf, 0), per_token)
-    per_token, rotation = _reorder((per_token, text_rotation(rope, positions)), order)
+    per_token, rotation = _reorder((per_token, text_rotation(config.rope, positions)), order)
     return per_token, Span(starts, counts, rotation), places, cache
 
 
@@ -157,11 +211,13 @@ def _apply_block(
     params: Params,
     x: jax.Array,
     span: Span,
-    state: LayerState | None,
+    state: State | None,
     probe: Probe,
-) -> tuple[jax.Array, LayerState | None, Recorded]:
+) -> tuple[jax.Array, State | None, Recorded]:
     visit = Visit(probe, span.starts, span.counts)
     x, state, _ = bind(Block, config, x.shape[-1], norm, params=params)(x, span, state, visit)
+    if unseen := sorted({name for name, _ in probe} - visit.seen):
+        raise InputError(f"a module that was put into this layer does not show {unseen[0]} to its tap")
     mesh = mesh_of(params)
     return by_rows(x, mesh), laid_out_state(config.mixer, state, mesh), visit.recorded
 
@@ -172,9 +228,9 @@ def _mix_and_route(
     params: Params,
     x: jax.Array,
     span: Span,
-    state: LayerState | None,
+    state: State | None,
     probe: Probe,
-) -> tuple[jax.Array, LayerState | None, Recorded, jax.Array, Routing]:
+) -> tuple[jax.Array, State | None, Recorded, jax.Array, Routing]:
     """A layer up to its router. The last two results are the experts' input, in which padding asks for no expert."""
     block, visit = bind(Block, config, x.shape[-1], norm, params=params), Visit(probe, span.starts, span.counts)
     x, normed, state = block.mix(x, span, state, visit)
@@ -202,4 +258,6 @@ def _finish(
     norm: NormConfig, params: Params, x: jax.Array, span: Span, places: jax.Array, probe: Probe
 ) -> tuple[jax.Array, Recorded]:
     visit = Visit(probe, span.starts, span.counts)
-    return _reorder(visit("final_hidden", bind(RmsNorm, x.shape[-1], norm, params=params)(x)), places), visit.recorded
+    return _reorder(
+        visit("final_hidden", bind(RmsNorm, x.shape[-1], norm, params=params)(x).astype(x.dtype)), places
+    ), visit.recorded

@@ -6,6 +6,7 @@ They are stored, so what each function returns for a given value must never chan
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from zoo.layers.weights import Params
+from zoo.layers.weights import Params, Replacement
 from zoo.models.offloaded import OffloadedExperts
 
 # Any large odd numbers would do.
@@ -43,6 +44,10 @@ def _described(value: Any) -> Any:
     if isinstance(value, OffloadedExperts):
         # Waiting for each bank keeps the next from being read into memory beside it.
         return {name: jax.device_get(_described(value.bank(name))) for name in value.layout}
+    if isinstance(value, Replacement):
+        return re.sub(r" at 0x\w+", "", repr(value.graph))
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return _described(jax.random.key_data(value))
     if isinstance(value, jax.Array | np.ndarray):
         return [value.dtype.name, _checksum(value)]
     if isinstance(value, Mapping):
@@ -81,6 +86,11 @@ def _scrambled_sum(array: jax.Array, first_row: int) -> jax.Array:
     term = _bits(array).astype(jnp.uint32) * (2 * place + 1)
     term = (term ^ term >> 15) * jnp.uint32(_SCRAMBLE)
     return jnp.sum(term ^ term >> 13, dtype=jnp.uint32)
+
+
+def format_1_repr(config: Any) -> bytes:
+    """What jobs and training runs of format 1 knew a config by. Fields that came later are None by default."""
+    return re.sub(r", (scale|eps|branch_scale|embedding_scale|logit_divisor)=None", "", repr(config)).encode()
 
 
 def bit_sum_fingerprint(params: Params) -> str:

@@ -9,17 +9,18 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from zoo.configs.decoder import AttentionConfig, BlockConfig, DecoderConfig, LatentAttentionConfig, MoeConfig
+from zoo.configs.decoder import BlockConfig, DecoderConfig, MoeConfig
 from zoo.configs.vision import VisionConfig
 from zoo.layers import attend, experts
 from zoo.layers.block import Block
 from zoo.layers.kernels.dispatch import tpu_kernels
 from zoo.layers.mesh import AnyMesh
+from zoo.layers.mixers.mixer import declared, mixer_class
 from zoo.layers.weights import shape_of, weights_of
 from zoo.models.cache import Cache, empty_cache, state_layout
 
-# Float32 copies that XLA keeps of a projection's results, of attention scores, and of logits while sampling.
-_RESULT_COPIES, _SCORE_COPIES, _LOGIT_COPIES = 3, 2, 8
+# Float32 copies that XLA keeps of a projection's results, and of logits while sampling.
+_RESULT_COPIES, _LOGIT_COPIES = 3, 8
 
 
 def cache_layout(config: DecoderConfig, batch: int, capacity: int, dtype: jnp.dtype, mesh: AnyMesh | None) -> Cache:
@@ -56,7 +57,7 @@ def tower_work(config: VisionConfig, patches: int) -> int:
     """An estimate for one picture."""
     pixel_values = config.temporal_patch_size * config.patch_size**2 * 3
     results = patches * (pixel_values + 4 * config.width + config.mlp_width) * _RESULT_COPIES
-    return 4 * (results + attend.scores_held(patches * config.heads, patches) * _SCORE_COPIES)
+    return 4 * results + attend.score_bytes(patches * config.heads, patches)
 
 
 def _layer_work(
@@ -64,11 +65,7 @@ def _layer_work(
 ) -> int:
     shapes = [shape_of(w) for w in weights_of(Block(block, config.width, config.norm)).values() if w.quantizable]
     results = 4 * tokens * sum(shape[0] for shape in shapes if len(shape) == 2) * _RESULT_COPIES
-    mixing = feeding = 0
-    if isinstance(mixer := block.mixer, AttentionConfig | LatentAttentionConfig):
-        mixing = 4 * attend.scores_held(tokens * mixer.heads, capacity) * _SCORE_COPIES
-    if isinstance(mixer, LatentAttentionConfig):
-        mixing += 2 * capacity * mixer.heads * (mixer.key_dim + mixer.value_dim) * dtype.itemsize
+    mixing, feeding = declared(mixer_class(block.mixer), "work_bytes")(block.mixer, tokens, capacity, dtype), 0
     if isinstance(moe := block.feed_forward, MoeConfig):
         feeding = experts.work_bytes(moe, config.width, tokens, dtype)
     # XLA may widen all of a layer's projections at once. Only the TPU's kernel widens a whole bank of experts.

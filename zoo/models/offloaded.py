@@ -78,8 +78,12 @@ class BorrowedExperts:
 
 def offloaded_experts(params: Params) -> dict[int, OffloadedExperts]:
     """By layer, from the decoder's `params`."""
-    found = {index: layer["feed_forward"].get("experts") for index, layer in params.get("blocks", {}).items()}
+    found = {index: experts_of(layer) for index, layer in params.get("blocks", {}).items()}
     return {index: experts for index, experts in found.items() if isinstance(experts, OffloadedExperts)}
+
+
+def experts_of(layer: Params) -> Any:
+    return layer.get("feed_forward", {}).get("experts")
 
 
 def with_experts(layer: Params, experts: Any) -> Params:

@@ -61,6 +61,16 @@ def on_mesh(mesh: AnyMesh, axis: str | None, described: Any) -> Any:
     )
 
 
+def onto_mesh(params: Params, mesh: Mesh | None) -> Params:
+    """Arrays that are not on the mesh yet, as those of a new layer, become whole on each of its devices."""
+
+    def placed(leaf: Any) -> Any:
+        is_placed = isinstance(leaf, jax.core.Tracer) or isinstance(leaf.sharding, NamedSharding)
+        return leaf if is_placed else jax.device_put(leaf, NamedSharding(mesh, P()))  # type: ignore[arg-type]
+
+    return params if mesh is None else jax.tree.map(placed, params)
+
+
 def replicated(tree: Any, mesh: Mesh | None) -> Any:
     """Concrete arrays whole on every device, which is what lets each process read them."""
     return tree if mesh is None else _replicate(mesh)(tree)

@@ -45,9 +45,11 @@ class Visit(Tap):
 
     def __init__(self, probe: Probe, starts: jax.Array, counts: jax.Array) -> None:
         self.recorded: Recorded = {}
+        self.seen: set[str] = set()
         self._probe, self._starts, self._counts = probe, starts, counts
 
     def __call__(self, name: str, value: jax.Array, layer: int = 0) -> jax.Array:
+        self.seen.add(name)
         if (site := self._probe.get((name, layer))) is None:
             return value
         value, kept = _visit(site, value, self._starts, self._counts)
@@ -55,6 +57,7 @@ class Visit(Tap):
         return value
 
     def recurrence(self, name: str, rule: Recurrence) -> Recurrence:
+        self.seen.add(name)
         if (site := self._probe.get((name, 0))) is None:
             return rule
 

@@ -15,7 +15,7 @@ from zoo.layers.linear import Linear
 from zoo.layers.rope import Rotation, patch_rotation
 from zoo.layers.span import real_first
 from zoo.layers.vision_block import Merger, PositionTable, VisionBlock
-from zoo.layers.weights import Params, bind
+from zoo.layers.weights import Layer, Params, bind, held_dtype
 
 
 class Patches(NamedTuple):
@@ -39,7 +39,7 @@ class Patches(NamedTuple):
         )
 
 
-class Tower(nnx.Module):
+class Tower(Layer):
     def __init__(self, config: VisionConfig) -> None:
         self.config = config
         patch_values = config.temporal_patch_size * config.patch_size**2 * 3
@@ -49,6 +49,7 @@ class Tower(nnx.Module):
         self.merger = Merger(config)
         self.deepstack_mergers = nnx.List([Merger(config, norm_joined=True) for _ in config.deepstack_blocks])
 
+    @jax.named_scope("tower")
     def __call__(self, patches: Patches, after_block: Callable[[int, jax.Array], jax.Array] | None = None) -> jax.Array:
         """Features [1 + deepstack blocks, tokens, out width]: the picture's tokens row by row, then zeros.
 
@@ -56,7 +57,7 @@ class Tower(nnx.Module):
         """
         config = self.config
         coordinates, valid, grid = map(jnp.asarray, (patches.coordinates, patches.valid, patches.grid))
-        x = self.patch_embedding(patches.normalized().astype(self.patch_embedding.weight.dtype))
+        x = self.patch_embedding(patches.normalized().astype(held_dtype(self.patch_embedding)))
         if self.positions is not None:
             x += self.positions(coordinates, grid).astype(x.dtype)
         rotation = patch_rotation(config.head_dim, config.rope_theta, coordinates)

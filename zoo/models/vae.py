@@ -8,6 +8,7 @@ from zoo.configs.vae import VaeConfig
 from zoo.layers.conv import Conv
 from zoo.layers.latent_norm import LatentNorm
 from zoo.layers.vae_blocks import Downsample, Level, MidBlock, NormConv, Stage, Upsample
+from zoo.layers.weights import Layer
 
 # The bounds that these models were trained with.
 _LOG_VARIANCE_RANGE = (-30.0, 20.0)
@@ -22,7 +23,7 @@ def _levels(
     )
 
 
-class VaeHalf(nnx.Module):
+class VaeHalf(Layer):
     """A sequence of stages, listed so that `vae_tiles` can run the same ones by bands."""
 
     def stages(self) -> list[Stage]:
@@ -30,7 +31,8 @@ class VaeHalf(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         for stage in self.stages():
-            x = stage(x)
+            with jax.named_scope(type(stage).__name__):
+                x = stage(x)
         return x
 
 
@@ -67,11 +69,15 @@ class VaeDecoder(VaeHalf):
         return _present(self.post_quant_conv, self.stem, *self.mid.stages(), *levels, self.head)
 
 
-class Autoencoder(nnx.Module):
+class Autoencoder(Layer):
     def __init__(self, config: VaeConfig) -> None:
         self.encoder = VaeEncoder(config)
         self.decoder = VaeDecoder(config)
         self.latent_norm = LatentNorm(config.latent_channels, config.patch, config.patch_eps) if config.patch else None
+
+    def __call__(self, pixels: jax.Array) -> jax.Array:
+        """[batch, H, W, channels] -> the same, by way of the most likely latents."""
+        return self.decoder(split_posterior(self.encoder(pixels))[0].astype(pixels.dtype))
 
 
 def split_posterior(encoded: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from zoo.configs.vae import VaeConfig
 from zoo.layers.mesh import DATA
 from zoo.layers.weights import Params, bind
+from zoo.models.modules import refuse_replacements
 from zoo.models.vae import VaeDecoder, VaeEncoder, split_posterior
 from zoo.models.vae_latents import denormalize_latents, normalize_posterior
 from zoo.models.vae_tiles import run_in_bands
@@ -48,6 +49,7 @@ def run(way: Pass, params: Params, x: jax.Array, mesh: Mesh | None, tile: int | 
     """[batch, h, w, channels] -> float32. A tile has about the area of `tile` x `tile` raw latents."""
     if tile is not None and (rows := _band_rows(way, x, tile)):
         if not _is_traced(params, x):
+            refuse_replacements(params, "and tiles cannot know how far it looks; leave tile out")
             # Tiles use one device, which a caller's `jax.set_mesh` would forbid.
             with jax.set_mesh(None):
                 y = _by_tiles(way, params, x, rows)

@@ -78,7 +78,7 @@ class Plan:
             value, asked = self._values[name], tuple(slice(size) for size in real[name].shape)
             arrays = {layer: recorded[name, layer][asked] for layer in layers}
             if name == "logits":
-                arrays = {0: decoder.head(params["decoder"], arrays[0])}
+                arrays = {0: decoder.head(self._config.decoder, params["decoder"], arrays[0])}
             elif name == "expert_load":
                 arrays = {layer: _load(ids, real[name], *value.shapes[layer]) for layer, ids in arrays.items()}
             results[name] = arrays if value.layered else arrays[0]

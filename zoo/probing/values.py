@@ -2,33 +2,31 @@
 
 import dataclasses
 import difflib
+import functools
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from zoo.configs.decoder import (
-    AttentionConfig,
-    BlockConfig,
-    DeltaNetConfig,
-    KdaConfig,
-    LatentAttentionConfig,
-    MoeConfig,
-)
+from zoo.configs.decoder import BlockConfig, MixerConfig, MoeConfig, NormConfig
 from zoo.configs.model import ModelConfig
-from zoo.errors import InputError
+from zoo.configs.rope import RopeConfig
+from zoo.errors import ConfigError, InputError
+from zoo.layers.kernels.dispatch import use_kernels
+from zoo.layers.mixers.mixer import MIXERS, declared, mixer_class
+from zoo.layers.span import Span
+from zoo.layers.taps import Recurrence, Tap
+from zoo.layers.weights import bind, dtype_of, nest, shape_of, weights_of
 
 Shape = tuple[int, ...]
 
-MEANINGS = {
+# The mixers add their own.
+_MEANINGS = {
     "tower_hidden": "a tower block's output, for each of the token's patches",
     "tower_features": "what the tower puts in place of the token's embedding",
     "deepstack_features": "what the tower adds to the layer's output",
     "embeddings": "the first layer's input",
-    "log_decay": "the logarithm of the share of the state that the token keeps",
-    "beta": "how strongly the token writes to the state",
-    "state": "the recurrent state after the token",
-    "head_outputs": "each head's result, before the output projection",
     "mixer_output": "what the mixer adds to the residual stream",
     "router_logits": "the router's scores, before softmax or sigmoid and top-k",
     "expert_ids": "the chosen experts",
@@ -42,7 +40,7 @@ MEANINGS = {
 # These are worked out from the record of another value, so they cannot be edited.
 SOURCES = {"expert_load": "expert_ids", "logits": "final_hidden"}
 _WITHOUT_LAYERS = ("tower_features", "embeddings", "final_hidden", "logits")
-_FLOAT32 = ("log_decay", "beta", "state", "router_logits", "expert_weights", "logits")
+_FLOAT32 = ("router_logits", "expert_weights", "logits")
 _INT32 = ("expert_ids", "expert_load")
 
 
@@ -65,42 +63,79 @@ class Value:
     def __repr__(self) -> str:
         shapes = " or ".join(str(list(shape)) for shape in dict.fromkeys(self.shapes.values()))
         where = f" in layers {list(self.layers)}" if self.layered else ""
-        return f"<{self.dtype.name} {shapes}{where}: {MEANINGS[self.name]}>"
+        return f"<{self.dtype.name} {shapes}{where}: {meanings()[self.name]}>"
 
 
 def values_of(config: ModelConfig, dtype: DTypeLike) -> dict[str, Value]:
     """Those that this model has, in the order in which it computes them."""
     decoder, width = config.decoder, config.decoder.width
-    shapes: dict[str, dict[int, Shape]] = {name: {} for name in MEANINGS}
+    shapes: dict[str, dict[int, Shape]] = {name: {} for name in meanings()}
+    types: dict[str, DTypeLike] = {**dict.fromkeys(_FLOAT32, "float32"), **dict.fromkeys(_INT32, "int32")}
     shapes |= {"embeddings": {0: (width,)}, "final_hidden": {0: (width,)}, "logits": {0: (decoder.head_rows,)}}
     for index, block in enumerate(decoder.blocks):
         for name, shape in _in_block(block, width).items():
             shapes[name][index] = shape
+        for name, shown in _shown_by(block.mixer, width, decoder.norm, decoder.rope, jnp.dtype(dtype)).items():
+            shapes[name][index], types[name] = shown.shape, shown.dtype
     if (tower := config.vision) is not None:
         shapes["tower_hidden"] = dict.fromkeys(range(tower.depth), (tower.patches_per_token, tower.width))
         shapes["tower_features"] = {0: (width,)}
         shapes["deepstack_features"] = dict.fromkeys(range(len(tower.deepstack_blocks)), (width,))
-    types = dict.fromkeys(_FLOAT32, "float32") | dict.fromkeys(_INT32, "int32")
     return {name: Value(name, found, jnp.dtype(types.get(name, dtype))) for name, found in shapes.items() if found}
 
 
+def meanings() -> dict[str, str]:
+    """Of every value that any model may have, in the order in which they are computed."""
+    own = list(_MEANINGS.items())
+    middle = list(_MEANINGS).index("mixer_output")
+    mixers = sorted(MIXERS.values(), key=lambda mixer: -len(declared(mixer, "named_values")))
+    return dict([*own[:middle], *(pair for m in mixers for pair in declared(m, "named_values").items()), *own[middle:]])
+
+
 def check_name(name: object) -> None:
-    if not isinstance(name, str) or name not in MEANINGS:
-        close = difflib.get_close_matches(str(name), MEANINGS, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"the values are {', '.join(MEANINGS)}"
+    if not isinstance(name, str) or name not in meanings():
+        close = difflib.get_close_matches(str(name), meanings(), n=1)
+        hint = f"did you mean {close[0]}?" if close else f"the values are {', '.join(meanings())}"
         raise InputError(f"there is no value called {name!r}; {hint}")
+
+
+class _ShapeTap(Tap):
+    def __init__(self) -> None:
+        self.shown: dict[str, jax.ShapeDtypeStruct] = {}
+
+    def __call__(self, name: str, value: jax.Array) -> jax.Array:
+        self.shown[name] = jax.ShapeDtypeStruct(value.shape[2:], value.dtype)
+        return value
+
+    def recurrence(self, name: str, rule: Recurrence) -> Recurrence:
+        return lambda *arguments: rule(*arguments[:-1], self(name, arguments[-1][:, None])[:, 0])
+
+    def watches(self, *names: str) -> bool:
+        return True
+
+
+@functools.lru_cache(maxsize=256)
+def _shown_by(
+    mixer: MixerConfig, width: int, norm: NormConfig, rope: RopeConfig, dtype: jnp.dtype
+) -> dict[str, jax.ShapeDtypeStruct]:
+    """One token's part of each value that the mixer taps, from a trace that computes nothing."""
+    build, tap = mixer_class(mixer), _ShapeTap()
+
+    def run() -> None:
+        described = weights_of(build(mixer, width, norm)).items()
+        params = nest({path: jnp.zeros(shape_of(weight), dtype_of(weight, dtype)) for path, weight in described})
+        x = jnp.zeros((1, 1, width), dtype)
+        bind(build, mixer, width, norm, params=params)(x, Span.of(x, rope), None, tap)
+
+    with use_kernels(False):
+        jax.eval_shape(run)
+    if unlisted := sorted(tap.shown.keys() - meanings().keys()):
+        raise ConfigError(f"{build.__name__} taps {unlisted[0]}, which its named_values do not list")
+    return tap.shown
 
 
 def _in_block(block: BlockConfig, width: int) -> dict[str, Shape]:
     shapes: dict[str, Shape] = dict.fromkeys(("mixer_output", "feed_forward_output", "hidden"), (width,))
-    match block.mixer:
-        case AttentionConfig(heads=heads, head_dim=dim) | LatentAttentionConfig(heads=heads, value_dim=dim):
-            pass
-        case DeltaNetConfig(value_heads=heads, key_dim=key_dim, value_dim=dim):
-            shapes |= {"log_decay": (heads,), "beta": (heads,), "state": (heads, key_dim, dim)}
-        case KdaConfig(heads=heads, head_dim=dim):
-            shapes |= {"log_decay": (heads, dim), "beta": (heads,), "state": (heads, dim, dim)}
-    shapes["head_outputs"] = heads, dim
     if isinstance(moe := block.feed_forward, MoeConfig):
         shapes |= dict.fromkeys(("router_logits", "expert_load"), (moe.experts,))
         shapes |= dict.fromkeys(("expert_ids", "expert_weights"), (moe.top_k,))

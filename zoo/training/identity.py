@@ -10,7 +10,7 @@ import optax
 from zoo.configs.model import ModelConfig
 from zoo.layers.adapted import Adapted
 from zoo.layers.weights import Params, leaves_of
-from zoo.models.fingerprint import bit_sum_fingerprint, digest, fingerprint
+from zoo.models.fingerprint import bit_sum_fingerprint, digest, fingerprint, format_1_repr
 from zoo.training.dataset import Dataset
 from zoo.training.recipe import Recipe
 from zoo.training.trainable import Trainable
@@ -26,7 +26,7 @@ def run_settings(
     updates = sorted({(update.b.shape[-1], update.scale) for leaf in adapted for update in leaf.updates})
     lora = "".join(f", LoRA of rank {rank} and alpha {rank * scale:g}" for rank, scale in updates)
     if format_1:
-        model, data = digest(repr(config).encode(), bit_sum_fingerprint(params).encode()), dataset.format_1_digest()
+        model, data = digest(format_1_repr(config), bit_sum_fingerprint(params).encode()), dataset.format_1_digest()
     else:
         model, data = fingerprint([config, params]), dataset.digest
     return {

@@ -1,6 +1,7 @@
 """Where a model takes low-rank updates, and adding, finding and merging them."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from zoo.errors import InputError
 from zoo.families.registry import family_of
 from zoo.layers.adapted import Adapted, LowRank, as_array
 from zoo.layers.quantized import Quantized, Stacked
-from zoo.layers.weights import Params, Path, leaves_of, nest, shape_of
+from zoo.layers.weights import Params, Path, leaves_of, nest, replacements_in, shape_of
 from zoo.models.offloaded import offloaded_experts
 from zoo.models.placing import distribute, mesh_of_params, replicated
 from zoo.training.trainable import as_patterns, matching
@@ -36,12 +37,19 @@ class Site(NamedTuple):
 def sites_of(config: ModelConfig, params: Params) -> dict[str, Site]:
     """By the names that transformers gives them in memory, which are PEFT's."""
     table, sites = family_of(config).name_table(config, {}), {}
+    # What a user's module does with a matrix of that name is not known.
+    replaced = replacements_in(params)
+    held = {
+        path for path in table.entries if path[0] in params and not any(path[:n] in replaced for n in range(len(path)))
+    }
     for path, entries in table.entries.items():
-        if path[0] not in params or not table.weights[path].quantizable or path[1] in ("embedding", "head"):
+        if path not in held or not table.weights[path].quantizable or path[1] in ("embedding", "head"):
             continue
         *experts, rows, columns = shape_of(table.weights[path])
         if experts:
-            module = entries[0].name.partition(".experts.")[0]
+            router = table.entries[(*path[:-2], "router", "weight")][0].name
+            steps = zip(entries[0].name.split("."), router.split("."), strict=False)
+            module = ".".join(step for step, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], steps))
             sites[f"{module}.experts.{path[-1]}_proj"] = Site(path, range(rows), columns, *experts)
         else:
             plain = [entry for entry in entries if entry.shape == (len(entry.rows), columns)]

@@ -12,7 +12,7 @@ from jax import lax
 from zoo.configs.decoder import DecoderConfig
 from zoo.configs.model import ModelConfig
 from zoo.layers.kernels.dispatch import on_cpu
-from zoo.layers.weights import Params
+from zoo.layers.weights import Params, replacements_in
 from zoo.models import decoder, tower
 from zoo.models.probe import Probe, Recorded, Site, column_positions
 from zoo.models.programs import SHARED_PROGRAMS, Programs
@@ -58,11 +58,11 @@ def losses(config: ModelConfig, params: Params, batch: Batch, *, remat: bool = T
         batch.positions,
         batch.valid,
         additions=additions,
-        probe=_router_probe(config.decoder, batch.valid),
+        probe=_router_probe(config.decoder, params["decoder"], batch.valid),
         programs=_REMATERIALIZED if remat else SHARED_PROGRAMS,
     )
     weights = predicted_weights(batch)
-    total = cross_entropy(params["decoder"], result.hidden[:, :-1], batch.token_ids[:, 1:], weights)
+    total = cross_entropy(config.decoder, params["decoder"], result.hidden[:, :-1], batch.token_ids[:, 1:], weights)
     balance = balance_loss(config.decoder, result.recorded, batch.valid)
     return Losses(total / jnp.where(weights.any(), weights.sum(), 1), balance, weights.sum())
 
@@ -73,17 +73,23 @@ def predicted_weights(batch: Batch) -> jax.Array:
 
 
 def cross_entropy(
-    params: Params, hidden: jax.Array, targets: jax.Array, weights: jax.Array, *, most_logits: int | None = None
+    config: DecoderConfig,
+    params: Params,
+    hidden: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array,
+    *,
+    most_logits: int | None = None,
 ) -> jax.Array:
     """The weighted sum over hidden [batch, length, width], a few columns at a time, in the gradient too."""
     batch, length = targets.shape
-    vocab = params["head" if "head" in params else "embedding"]["weight"].shape[0]
+    vocab = config.head_rows
     most_logits = most_logits or (_CPU_LOGITS if on_cpu() else _ACCELERATOR_LOGITS)
     count = max(min(-(-batch * length * vocab // most_logits), length), 1)
 
     def run_sum(run: tuple[jax.Array, ...]) -> jax.Array:
         hidden, targets, weights = run
-        logits = decoder.head(params, hidden, whole=False)
+        logits = decoder.head(config, params, hidden, whole=False)
         # A masked sum, not a gather, so that a vocabulary split over devices stays split.
         chosen = jnp.sum(jnp.where(targets[..., None] == jnp.arange(vocab), logits, 0), axis=-1)
         return jnp.sum((jax.nn.logsumexp(logits, axis=-1) - chosen) * weights)
@@ -103,7 +109,8 @@ def balance_loss(config: DecoderConfig, recorded: Recorded, valid: jax.Array) ->
     As in transformers, both are averaged over layers before they are multiplied; here, over those of one size.
     """
     share = valid / jnp.maximum(valid.sum(), 1)
-    by_size, routed = collections.defaultdict(list), config.routed_layers
+    by_size = collections.defaultdict(list)
+    routed = {index: moe for index, moe in config.routed_layers.items() if ("router_logits", index) in recorded}
     for index, moe in routed.items():
         logits = recorded["router_logits", index]
         scores = jax.nn.log_sigmoid(logits) if moe.grouped else logits
@@ -116,14 +123,16 @@ def balance_loss(config: DecoderConfig, recorded: Recorded, valid: jax.Array) ->
     return total
 
 
-def _router_probe(config: DecoderConfig, valid: jax.Array) -> Probe:
-    columns, names = column_positions(valid), ("router_logits", "expert_ids")
-    return {(name, index): Site((), {name: columns}) for index in config.routed_layers for name in names}
+def _router_probe(config: DecoderConfig, params: Params, valid: jax.Array) -> Probe:
+    """A user's own router has no logits that we know of, and so no part in the balancing loss."""
+    columns, replaced = column_positions(valid), replacements_in(params["blocks"])
+    layers = [i for i in config.routed_layers if not replaced.keys() & {(i,), (i, "feed_forward", "router")}]
+    return {(name, index): Site((), {name: columns}) for index in layers for name in ("router_logits", "expert_ids")}
 
 
 def _streams(config: ModelConfig, params: Params, batch: Batch) -> list[jax.Array]:
     """The embeddings with the pictures in place, and then any deepstack additions, each [batch, length, width]."""
-    text = decoder.embed(params["decoder"], batch.token_ids)
+    text = decoder.embed(config.decoder, params["decoder"], batch.token_ids)
     if batch.pictures is None:
         return [text]
     encode = functools.partial(tower.encode, config.vision, params["tower"])

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from zoo.errors import InputError
 from zoo.layers.adapted import Adapted
 from zoo.layers.quantized import Quantized
-from zoo.layers.weights import Params, leaves_of
+from zoo.layers.weights import Params, leaves_of, replacements_in
 from zoo.models.offloaded import offloaded_experts
 
 Trainable = dict[str, jax.Array]
@@ -56,6 +56,7 @@ def partition(params: Params, *, freeze: str | Sequence[str] = ()) -> tuple[Trai
     named = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
     # This bias only sways a choice, so it has no gradient, and weight decay would wear it away.
     wanted = {name for name in named if not name.endswith(".choice_bias")}
+    wanted -= {".".join(map(str, path + own)) for path, new in replacements_in(params).items() for own in new.fixed}
     if any(isinstance(leaf, Adapted) for _, leaf in leaves_of(params)):
         wanted = {name for name in wanted if ".updates." in name}
     wanted -= matching(list(named), as_patterns(freeze, "freeze"), "weight")

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from zoo.configs.model import ModelConfig
 from zoo.errors import CapacityError, InputError, NumericsError
 from zoo.layers.weights import Params
+from zoo.models.decoder import dtype_of_decoder
 from zoo.models.placing import mesh_of_params
 from zoo.progress import progress_bar
 from zoo.training.batch import Batch, micro_batches
@@ -43,7 +44,7 @@ class Trainer:
     ) -> None:
         self._config, self._dataset, self._recipe = config, dataset, recipe
         self._examples = recipe.total_examples(len(dataset))
-        self._float16 = params["decoder"]["embedding"]["weight"].dtype == jnp.float16
+        self._float16 = dtype_of_decoder(params["decoder"]) == jnp.float16
         trainable, self._frozen = partition(params, freeze=recipe.freeze)
         if not dataset.has_pictures and all(name.startswith("tower.") for name in trainable):
             raise InputError("only the vision tower would train, and no example has an image or a video")

@@ -1,7 +1,7 @@
 """The decoder keys of config.json that Llama introduced and the Qwen families extend."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from zoo.configs.decoder import (
@@ -132,11 +132,12 @@ def read_decoder(
     *,
     eps: float = 1e-6,
     zero_centered: bool = False,
+    applies: Collection[str] = (),
 ) -> DecoderConfig:
-    """From the top level of config.json, with each layer's parts already read."""
+    """From the top level of config.json, and each layer's parts. The caller `applies` keys that others refuse."""
     text = text_section(fields)
     text.choice("hidden_act", ("silu", "swish"), "silu")
-    text.expect(**_NEUTRAL)
+    text.expect(**{key: value for key, value in _NEUTRAL.items() if key not in applies})
     if not isinstance(feed_forwards, Sequence):
         feed_forwards = [feed_forwards] * len(mixers)
     context = text.integer("max_position_embeddings", 32_768, maximum=MAX_CONTEXT)

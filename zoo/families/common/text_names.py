@@ -4,9 +4,9 @@ from typing import Literal
 
 from zoo.checkpoint.names import NameTable
 from zoo.checkpoint.shards import Listing
-from zoo.configs.decoder import DeltaNetConfig, MoeConfig
+from zoo.configs.decoder import BlockConfig, DeltaNetConfig, MoeConfig
 from zoo.configs.model import ModelConfig
-from zoo.models.weights import ModelWeights
+from zoo.models.weights import LanguageModel
 
 # "fused" is [experts, out, in] and "transposed" is [experts, in, out], under the same names.
 ExpertLayout = Literal["separate", "fused", "transposed"]
@@ -15,15 +15,10 @@ ExpertLayout = Literal["separate", "fused", "transposed"]
 _UNUSED = r"(model\.)?mtp\.|.*\.rotary_(pos_)?emb\.inv_freq$"
 _TEXT_ROOTS = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
 
+GATED_MLP = {"gate_proj": "gate_up:gate", "up_proj": "gate_up:up", "down_proj": "down"}
 BLOCK_NORMS = {"input_layernorm": "mixer_norm", "post_attention_layernorm": "feed_forward_norm"}
-_ATTENTION = {
-    "q_proj": "qkv:query",
-    "k_proj": "qkv:key",
-    "v_proj": "qkv:value",
-    "q_norm": "query_norm",
-    "k_norm": "key_norm",
-    "o_proj": "out",
-}
+ATTENTION = {"q_proj": "qkv:query", "k_proj": "qkv:key", "v_proj": "qkv:value"}
+_ATTENTION = ATTENTION | {"q_norm": "query_norm", "k_norm": "key_norm", "o_proj": "out"}
 _DELTA_NET = {
     "in_proj_qkv": "inputs:qkv",
     "in_proj_z": "inputs:gate",
@@ -32,7 +27,6 @@ _DELTA_NET = {
     "norm": "norm",
     "out_proj": "out",
 }
-GATED_MLP = {"gate_proj": "gate_up:gate", "up_proj": "gate_up:up", "down_proj": "down"}
 
 
 def find_root(listing: Listing, roots: tuple[str, ...], child: str, default: str) -> str:
@@ -44,23 +38,9 @@ def decoder_table(
     config: ModelConfig, listing: Listing, *, root: str = "model.", experts: ExpertLayout = "separate"
 ) -> NameTable:
     """A table with the decoder's entries. `root` and `experts` are the family's published spelling."""
-    root = find_root(listing, _TEXT_ROOTS, "layers.", root)
-    head = find_root(listing, ("language_model.", ""), "lm_head.", "") + "lm_head.weight"
-    embedding = f"{root}embed_tokens.weight"
-    tied = config.decoder.tied_head
-    table = NameTable(ModelWeights(config), _UNUSED + (f"|{head}$" if tied else ""))
-    # Some tools keep the head, not the embedding, when they drop one of two tied tensors.
-    table.add(head if tied and head in listing and embedding not in listing else embedding, "decoder.embedding.weight")
-    if not tied:
-        table.add(head, "decoder.head.weight")
-    table.add_module(f"{root}norm", "decoder.norm")
-    for index, block in enumerate(config.decoder.blocks):
-        stored, ours = f"{root}layers.{index}.", f"decoder.blocks.{index}."
-        table.add_modules(stored, ours, BLOCK_NORMS)
-        if isinstance(block.mixer, DeltaNetConfig):
-            _add_delta_net(table, f"{stored}linear_attn.", f"{ours}mixer.", block.mixer)
-        else:
-            table.add_modules(f"{stored}self_attn.", f"{ours}mixer.", _ATTENTION)
+    table, layers = start_table(config, listing, root=root)
+    for stored, ours, block in layers:
+        add_norms_and_mixer(table, stored, ours, block)
         stored, ours = f"{stored}mlp.", f"{ours}feed_forward."
         if isinstance(moe := block.feed_forward, MoeConfig):
             table.add_modules(stored, ours, {"gate": "router", "shared_expert_gate": "shared_gate"})
@@ -70,6 +50,33 @@ def decoder_table(
         else:
             table.add_modules(stored, ours, GATED_MLP)
     return table
+
+
+def start_table(
+    config: ModelConfig, listing: Listing, *, root: str = "model.", norm: str = "norm"
+) -> tuple[NameTable, list[tuple[str, str, BlockConfig]]]:
+    """A table with the embedding, the last norm and the head; and each layer's stored prefix, our prefix and config."""
+    root = find_root(listing, (root, *_TEXT_ROOTS), "layers.", root)
+    head = find_root(listing, ("language_model.", ""), "lm_head.", "") + "lm_head.weight"
+    embedding = f"{root}embed_tokens.weight"
+    tied = config.decoder.tied_head
+    table = NameTable(LanguageModel(config), _UNUSED + (f"|{head}$" if tied else ""))
+    # Some tools keep the head, not the embedding, when they drop one of two tied tensors.
+    table.add(head if tied and head in listing and embedding not in listing else embedding, "decoder.embedding.weight")
+    if not tied:
+        table.add(head, "decoder.head.weight")
+    table.add_module(f"{root}{norm}", "decoder.norm")
+    return table, [
+        (f"{root}layers.{i}.", f"decoder.blocks.{i}.", block) for i, block in enumerate(config.decoder.blocks)
+    ]
+
+
+def add_norms_and_mixer(table: NameTable, stored: str, ours: str, block: BlockConfig) -> None:
+    table.add_modules(stored, ours, BLOCK_NORMS)
+    if isinstance(block.mixer, DeltaNetConfig):
+        _add_delta_net(table, f"{stored}linear_attn.", f"{ours}mixer.", block.mixer)
+    else:
+        table.add_modules(f"{stored}self_attn.", f"{ours}mixer.", _ATTENTION)
 
 
 def _add_delta_net(table: NameTable, stored: str, ours: str, config: DeltaNetConfig) -> None:
@@ -91,12 +98,14 @@ def _expert_layout(listing: Listing, stored: str, moe: MoeConfig, width: int, pu
     return "transposed" if shapes == transposed else "fused"
 
 
-def add_experts(table: NameTable, stored: str, ours: str, moe: MoeConfig, layout: ExpertLayout) -> None:
+def add_experts(
+    table: NameTable, stored: str, ours: str, moe: MoeConfig, layout: ExpertLayout, names: dict[str, str] = GATED_MLP
+) -> None:
     if layout != "separate":
         for name in ("gate_up", "down"):
             table.add(f"{stored}{name}_proj", f"{ours}{name}", order=(0, 2, 1) if layout == "transposed" else None)
         return
     for expert in range(moe.experts):
-        for name, target in GATED_MLP.items():
+        for name, target in names.items():
             bank, _, segment = target.partition(":")
             table.add(f"{stored}{expert}.{name}.weight", f"{ours}{bank}", segment=segment or None, expert=expert)

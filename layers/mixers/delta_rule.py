@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from zoo.layers.channel_decay import decayed_overlaps
 from zoo.layers.kernels import delta_chunks
 from zoo.layers.kernels.dispatch import cuda_generation, on_cpu, with_gradient_of
 from zoo.layers.linear import contract, precision_for
 from zoo.layers.mesh import per_head_share
+from zoo.layers.mixers.channel_decay import decayed_overlaps
 
 CHUNK = 64
 
@@ -33,6 +33,7 @@ class Chunks(NamedTuple):
     decay: jax.Array  # over the whole chunk: a scalar, or [key dim]
 
 
+@jax.named_scope("delta_rule")
 def delta_rule(
     queries: jax.Array, keys: jax.Array, values: jax.Array, log_decay: jax.Array, beta: jax.Array, state: jax.Array
 ) -> tuple[jax.Array, jax.Array]:

@@ -4,20 +4,28 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
 
 from zoo.configs.decoder import DeltaNetConfig, NormConfig
-from zoo.layers.delta_rule import delta_rule
 from zoo.layers.kernels import delta_inputs, delta_step
 from zoo.layers.kernels.dispatch import in_place_of
-from zoo.layers.linear import Linear
+from zoo.layers.linear import Linear, split_segments
+from zoo.layers.mixers.attention import HEAD_OUTPUTS
+from zoo.layers.mixers.delta_rule import delta_rule
+from zoo.layers.mixers.mixer import Mixer
+from zoo.layers.mixers.short_conv import ShortConv, next_tail
 from zoo.layers.norms import RmsNorm, l2_normalize
 from zoo.layers.rounding import rounded
-from zoo.layers.short_conv import ShortConv, next_tail
 from zoo.layers.span import Span
 from zoo.layers.taps import NO_TAP, Tap
 from zoo.layers.weights import weight
+
+DELTA_RULE_VALUES = {
+    "log_decay": "the logarithm of the share of the state that the token keeps",
+    "beta": "how strongly the token writes to the state",
+    "state": "the recurrent state after the token",
+    **HEAD_OUTPUTS,
+}
 
 
 class RecurrentState(NamedTuple):
@@ -36,11 +44,14 @@ def _step_biases(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.log(jnp.expm1(10 ** jax.random.uniform(key, shape, minval=-3, maxval=-1)))
 
 
-class GatedDeltaNet(nnx.Module):
+class GatedDeltaNet(Mixer, config=DeltaNetConfig, kind="delta_net"):
+    named_values = DELTA_RULE_VALUES
+
     def __init__(self, config: DeltaNetConfig, width: int, norm: NormConfig) -> None:
         self.config = config
         heads, inner = config.value_heads, config.value_heads * config.value_dim
         segments = {"qkv": config.conv_channels, "gate": inner, "beta": heads, "step": heads}
+        self.segments = tuple(segments.values())
         self.inputs = Linear(width, segments, ("heads", "embed"))
         self.conv = ShortConv(config.conv_channels, config.conv_kernel)
         self.log_rate = weight((heads,), ("heads",), _log_rates, precise=True)
@@ -56,20 +67,31 @@ class GatedDeltaNet(nnx.Module):
             jnp.zeros((batch, config.value_heads, config.key_dim, config.value_dim), jnp.float32),
         )
 
+    @staticmethod
+    def head_axes(config: DeltaNetConfig) -> tuple[int, Any]:
+        return config.key_heads, RecurrentState(None, 1)  # type: ignore[arg-type]
+
     def __call__(
-        self, x: jax.Array, span: Span, state: RecurrentState | None, tap: Tap = NO_TAP
+        self, x: jax.Array, span: Span | None = None, state: RecurrentState | None = None, tap: Tap = NO_TAP
     ) -> tuple[jax.Array, RecurrentState]:
-        """[batch, length, width] -> the same, and the state after the real tokens."""
+        span = span or Span.of(x)
         if state is None:
             state = self.empty_state(self.config, len(x), x.shape[1], x.dtype)
         projected = self.inputs(x)
         unwatched_step = x.shape[1] == 1 and not tap.watches("log_decay", "beta", "state")
-        if unwatched_step and delta_step.supports(self.config, projected, state):
+        if unwatched_step and self._suits_kernels(projected, state):
             gated, state = in_place_of(GatedDeltaNet._mix, GatedDeltaNet._step)(self, projected, span, state)
         else:
             gated, state = self._mix(projected, span, state, tap)
         heads = tap("head_outputs", gated.reshape(*x.shape[:2], self.config.value_heads, -1))
         return self.out(heads.reshape(gated.shape)), state
+
+    def _suits_kernels(self, projected: jax.Array, state: RecurrentState) -> bool:
+        """They read the weights of the convolution and the norm, and so would pass over modules in their place."""
+        conv, norm = self.conv, self.norm
+        is_usual = type(conv) is ShortConv and conv.silu and conv.bias is None
+        is_usual = is_usual and type(norm) is RmsNorm and not norm.config.zero_centered
+        return is_usual and delta_step.supports(self.config, projected, state)
 
     def _step(self, projected: jax.Array, span: Span, state: RecurrentState) -> tuple[jax.Array, RecurrentState]:
         weights = (one[...] for one in (self.conv.weight, self.log_rate, self.step_bias, self.norm.weight))
@@ -80,10 +102,10 @@ class GatedDeltaNet(nnx.Module):
         self, projected: jax.Array, span: Span, state: RecurrentState, tap: Tap = NO_TAP
     ) -> tuple[jax.Array, RecurrentState]:
         """Everything between the two projections."""
-        config, (batch, length, _), dtype = self.config, projected.shape, projected.dtype
-        qkv, gates, beta, step = self.inputs.segments_of(projected)
+        (batch, length, _), dtype = projected.shape, projected.dtype
+        qkv, gates, beta, step = split_segments(projected, self.segments)
         heads: Any = GatedDeltaNet._heads
-        if length > 1 and delta_step.supports(config, projected, state):
+        if length > 1 and self._suits_kernels(projected, state):
             heads = in_place_of(heads, GatedDeltaNet._heads_in_one_pass)
         valid = span.valid(length)[..., None]
         log_decay = -jnp.exp(self.log_rate[...]) * jax.nn.softplus(step.astype(jnp.float32) + self.step_bias[...])
@@ -101,7 +123,7 @@ class GatedDeltaNet(nnx.Module):
         """Queries, keys and values [batch, length, heads, dim]. A single step keeps the first two in float32."""
         config, (batch, length, _), dtype = self.config, projected.shape, projected.dtype
         key_width, key_type = config.key_heads * config.key_dim, jnp.float32 if length == 1 else dtype
-        convolved = self.conv(self.inputs.segments_of(projected)[0], tail)
+        convolved = self.conv(split_segments(projected, self.segments)[0], tail)
         queries, keys, values = jnp.split(convolved, [key_width, 2 * key_width], axis=-1)
         queries, keys = (l2_normalize(part.reshape(batch, length, config.key_heads, -1)) for part in (queries, keys))
         values = values.reshape(batch, length, config.value_heads, -1)

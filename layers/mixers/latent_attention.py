@@ -4,14 +4,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
 
 from zoo.configs.decoder import LatentAttentionConfig, NormConfig
+from zoo.configs.rope import RopeConfig
 from zoo.layers.adapted import as_array
-from zoo.layers.attend import attend
+from zoo.layers.attend import attend, score_bytes
 from zoo.layers.kernels import cudnn_attention
-from zoo.layers.linear import Linear, contract
+from zoo.layers.linear import Linear, contract, split_segments
+from zoo.layers.mixers.attention import HEAD_OUTPUTS
+from zoo.layers.mixers.mixer import Mixer
 from zoo.layers.norms import RmsNorm
 from zoo.layers.rounding import rounded
 from zoo.layers.span import Span
@@ -30,12 +32,15 @@ class Latents(NamedTuple):
     entries: jax.Array
 
 
-class LatentAttention(nnx.Module):
+class LatentAttention(Mixer, config=LatentAttentionConfig, kind="latent_attention"):
+    named_values = HEAD_OUTPUTS
+
     def __init__(self, config: LatentAttentionConfig, width: int, norm: NormConfig) -> None:
         self.config = config
         heads, rank = config.heads, config.query_rank
-        segments = {"latent": config.latent_dim + config.rope_dim, "gate": heads}
-        self.inputs = Linear(width, segments | ({"query": rank} if rank else {}), (None, "embed"))
+        segments = {"latent": config.latent_dim + config.rope_dim, "gate": heads} | ({"query": rank} if rank else {})
+        self.segments = tuple(segments.values())
+        self.inputs = Linear(width, segments, (None, "embed"))
         # The norms of latents keep the default epsilon whatever the model's other norms use.
         self.query_norm = RmsNorm(rank, NormConfig()) if rank else None
         self.latent_norm = RmsNorm(config.latent_dim, NormConfig())
@@ -47,13 +52,18 @@ class LatentAttention(nnx.Module):
     def empty_state(config: LatentAttentionConfig, batch: int, capacity: int, dtype: DTypeLike) -> Latents:
         return Latents(jnp.zeros((batch, capacity, config.latent_dim + config.rope_dim), dtype))
 
+    @staticmethod
+    def work_bytes(config: LatentAttentionConfig, tokens: int, capacity: int, dtype: DTypeLike) -> int:
+        expanded = capacity * config.heads * (config.key_dim + config.value_dim) * jnp.dtype(dtype).itemsize
+        return score_bytes(tokens * config.heads, capacity) + 2 * expanded
+
     def __call__(
-        self, x: jax.Array, span: Span, state: Latents | None, tap: Tap = NO_TAP
+        self, x: jax.Array, span: Span | None = None, state: Latents | None = None, tap: Tap = NO_TAP
     ) -> tuple[jax.Array, Latents | None]:
-        """[batch, length, width] -> the same, and the state with these tokens appended."""
         config = self.config
+        span = span or Span.of(x, RopeConfig(config.rope_dim))
         batch, length, _ = x.shape
-        entries, gates, *query_latent = self.inputs.split(x)
+        entries, gates, *query_latent = split_segments(self.inputs(x), self.segments)
         queries = self.query(x if self.query_norm is None else self.query_norm(*query_latent))
         plain, turned = jnp.split(queries.reshape(batch, length, config.heads, -1), [config.plain_dim], axis=-1)
         turned = rounded(span.rotation.apply_to_neighbours(turned))
@@ -63,7 +73,8 @@ class LatentAttention(nnx.Module):
         if state is not None:
             state = Latents(span.append(state.entries, entries))
             entries = state.entries.astype(x.dtype)
-        mix = self.absorbed if length <= _MOST_ABSORBED_QUERIES else self.expanded
+        is_matrix = type(self.key_value) is Linear and self.key_value.bias is None
+        mix = self.absorbed if is_matrix and length <= _MOST_ABSORBED_QUERIES else self.expanded
         gated = mix(plain, turned, entries, span) * jax.nn.sigmoid(gates.astype(jnp.float32))[..., None]
         return self.out(tap("head_outputs", rounded(gated.astype(x.dtype))).reshape(batch, length, -1)), state
 

@@ -1,17 +1,19 @@
 """KDA: the gated delta rule with a bounded decay for each key channel."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
 
 from zoo.configs.decoder import KdaConfig, NormConfig
-from zoo.layers.delta_net import RecurrentState
-from zoo.layers.delta_rule import delta_rule
-from zoo.layers.linear import Linear
+from zoo.layers.linear import Linear, split_segments
+from zoo.layers.mixers.delta_net import DELTA_RULE_VALUES, RecurrentState
+from zoo.layers.mixers.delta_rule import delta_rule
+from zoo.layers.mixers.mixer import Mixer
+from zoo.layers.mixers.short_conv import ShortConv, next_tail
 from zoo.layers.norms import RmsNorm, l2_normalize
 from zoo.layers.rounding import rounded
-from zoo.layers.short_conv import ShortConv, next_tail
 from zoo.layers.span import Span
 from zoo.layers.taps import NO_TAP, Tap
 from zoo.layers.weights import weight, zeros
@@ -22,11 +24,14 @@ def _step_biases(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jax.random.uniform(key, shape, minval=-9, maxval=-1)
 
 
-class Kda(nnx.Module):
+class Kda(Mixer, config=KdaConfig, kind="kda"):
+    named_values = DELTA_RULE_VALUES
+
     def __init__(self, config: KdaConfig, width: int, norm: NormConfig) -> None:
         self.config = config
         inner = config.heads * config.head_dim
         segments = dict.fromkeys(("query", "key", "value", "step", "gate"), inner) | {"beta": config.heads}
+        self.segments = tuple(segments.values())
         self.inputs = Linear(width, segments, ("heads", "embed"))
         self.conv = ShortConv(3 * inner, config.conv_kernel)
         self.log_rate = weight((config.heads,), ("heads",), zeros, precise=True)
@@ -41,16 +46,19 @@ class Kda(nnx.Module):
             jnp.zeros((batch, config.heads, config.head_dim, config.head_dim), jnp.float32),
         )
 
+    @staticmethod
+    def head_axes(config: KdaConfig) -> tuple[int, Any]:
+        return config.heads, RecurrentState(None, 1)  # type: ignore[arg-type]
+
     def __call__(
-        self, x: jax.Array, span: Span, state: RecurrentState | None, tap: Tap = NO_TAP
+        self, x: jax.Array, span: Span | None = None, state: RecurrentState | None = None, tap: Tap = NO_TAP
     ) -> tuple[jax.Array, RecurrentState]:
-        """[batch, length, width] -> the same, and the state after the real tokens."""
-        config = self.config
+        config, span = self.config, span or Span.of(x)
         batch, length, _ = x.shape
         by_head = (batch, length, config.heads, config.head_dim)
         if state is None:
             state = self.empty_state(config, batch, length, x.dtype)
-        *qkv, step, gates, beta = self.inputs.split(x)
+        *qkv, step, gates, beta = split_segments(self.inputs(x), self.segments)
         joined = jnp.concatenate(qkv, axis=-1)
         convolved, conv_tail = self.conv(joined, state.conv_tail), next_tail(joined, state.conv_tail, span.counts)
         queries, keys, values = (part.reshape(by_head) for part in jnp.split(convolved, 3, axis=-1))

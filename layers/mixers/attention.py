@@ -1,19 +1,22 @@
 """Causal grouped-query attention, with optional output gate, q/k norm, biases and sliding window."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
 
 from zoo.configs.decoder import AttentionConfig, NormConfig
-from zoo.layers.attend import attend
-from zoo.layers.linear import Linear
+from zoo.configs.rope import RopeConfig
+from zoo.layers.attend import attend, score_bytes
+from zoo.layers.linear import Linear, split_segments
+from zoo.layers.mixers.mixer import Mixer
 from zoo.layers.norms import RmsNorm
 from zoo.layers.rounding import rounded
 from zoo.layers.span import Span
 from zoo.layers.taps import NO_TAP, Tap
+
+HEAD_OUTPUTS = {"head_outputs": "each head's result, before the output projection"}
 
 
 class KeyValues(NamedTuple):
@@ -23,11 +26,14 @@ class KeyValues(NamedTuple):
     values: jax.Array
 
 
-class Attention(nnx.Module):
+class Attention(Mixer, config=AttentionConfig, kind="attention"):
+    named_values = HEAD_OUTPUTS
+
     def __init__(self, config: AttentionConfig, width: int, norm: NormConfig) -> None:
         self.config = config
         inner, kv_inner = config.heads * config.head_dim, config.kv_heads * config.head_dim
         segments = {"query": inner * (2 if config.gated else 1), "key": kv_inner, "value": kv_inner}
+        self.segments = tuple(segments.values())
         self.qkv = Linear(width, segments, ("heads", "embed"), bias=config.qkv_bias)
         self.query_norm = RmsNorm(config.head_dim, norm) if config.qk_norm else None
         self.key_norm = RmsNorm(config.head_dim, norm) if config.qk_norm else None
@@ -38,13 +44,21 @@ class Attention(nnx.Module):
         shape = (batch, capacity, config.kv_heads, config.head_dim)
         return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
+    @staticmethod
+    def head_axes(config: AttentionConfig) -> tuple[int, Any]:
+        return config.kv_heads, KeyValues(2, 2)  # type: ignore[arg-type]
+
+    @staticmethod
+    def work_bytes(config: AttentionConfig, tokens: int, capacity: int, dtype: DTypeLike) -> int:
+        return score_bytes(tokens * config.heads, capacity)
+
     def __call__(
-        self, x: jax.Array, span: Span, state: KeyValues | None, tap: Tap = NO_TAP
+        self, x: jax.Array, span: Span | None = None, state: KeyValues | None = None, tap: Tap = NO_TAP
     ) -> tuple[jax.Array, KeyValues | None]:
-        """[batch, length, width] -> the same, and the state with these tokens appended."""
         config = self.config
+        span = span or Span.of(x, RopeConfig(config.head_dim // 2 * 2))
         batch, length, _ = x.shape
-        queries, keys, values = self.qkv.split(x)
+        queries, keys, values = split_segments(self.qkv(x), self.segments)
         # A gated head holds its query channels and then its gate channels.
         queries, gates = jnp.split(queries.reshape(batch, length, config.heads, -1), [config.head_dim], axis=-1)
         keys, values = (part.reshape(batch, length, config.kv_heads, -1) for part in (keys, values))
@@ -53,7 +67,9 @@ class Attention(nnx.Module):
         queries, keys = rounded(span.rotation.apply(queries)), rounded(span.rotation.apply(keys))
         if state is not None:
             keys, values = state = KeyValues(span.append(state.keys, keys), span.append(state.values, values))
-        mixed = attend(queries, keys, values, span.starts + span.counts, span.starts, window=config.window)
+        mixed = attend(
+            queries, keys, values, span.starts + span.counts, span.starts, window=config.window, scale=config.scale
+        )
         if config.gated:
             mixed = (rounded(mixed) * rounded(jax.nn.sigmoid(gates.astype(jnp.float32)))).astype(x.dtype)
         return self.out(tap("head_outputs", rounded(mixed)).reshape(batch, length, -1)), state

@@ -1,26 +1,28 @@
-"""The causal depthwise convolution in front of a linear-attention layer."""
+"""The causal depthwise convolution of linear-attention and convolution mixers."""
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from zoo.layers.rounding import rounded
-from zoo.layers.weights import fan_in_uniform, weight
+from zoo.layers.weights import Layer, fan_in_uniform, weight, zeros
 
 
-class ShortConv(nnx.Module):
-    def __init__(self, channels: int, kernel: int) -> None:
+class ShortConv(Layer):
+    def __init__(self, channels: int, kernel: int, *, bias: bool = False, silu: bool = True) -> None:
+        self.silu = silu
         self.weight = weight((kernel, channels), (None, "heads"), _tap_uniform)
+        self.bias = weight((channels,), ("heads",), zeros) if bias else None
 
     def __call__(self, x: jax.Array, tail: jax.Array) -> jax.Array:
-        """SiLU of the convolution of x [batch, length, channels], in float32.
+        """The convolution of x [batch, length, channels] in float32, by default followed by SiLU.
 
         `tail` [batch, kernel - 1, channels] holds the inputs before x.
         """
         taps, length = self.weight[...].astype(jnp.float32), x.shape[1]
         history = jnp.concatenate([tail.astype(x.dtype), x], axis=1)
         mixed = sum(history[:, shift : shift + length].astype(jnp.float32) * tap for shift, tap in enumerate(taps))
-        return rounded(jax.nn.silu(rounded(jnp.asarray(mixed))))
+        mixed = rounded(jnp.asarray(mixed if self.bias is None else mixed + self.bias[...]))
+        return rounded(jax.nn.silu(mixed)) if self.silu else mixed
 
 
 def next_tail(x: jax.Array, tail: jax.Array, counts: jax.Array) -> jax.Array:
