@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from benchmarks import harness
+from zoo.encoders.grid import Tower
+from zoo.inputs.buckets import default_chunk
 
 # Topology, chips, and bytes of memory on each.
 SLICES = {"v5e-8": ("v5e:2x4", 8, 15.75 * 2**30), "v6e-4": ("v6e:2x2", 4, 31.25 * 2**30)}
@@ -56,8 +58,8 @@ def decoder_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
 
     from zoo.generation import loop, steps
     from zoo.inputs.batch import Inputs
-    from zoo.models.footprint import cache_layout
-    from zoo.models.weights import LanguageModel
+    from zoo.language_model import LanguageModel
+    from zoo.memory.footprint import cache_layout
 
     config = harness.preset("qwen3.5-35b-a3b", layers)
     params, vocab = described_params(LanguageModel(config), mesh), config.decoder.vocab_size
@@ -66,7 +68,7 @@ def decoder_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
     def prefill(params: Any, cache: Any, token_ids: Any) -> Any:
         return steps.prefill(config, params, cache, Inputs.from_token_ids(token_ids))
 
-    chunk = whole(mesh, np.zeros((BATCH, steps.default_chunk(BATCH)), np.int32))
+    chunk = whole(mesh, np.zeros((BATCH, default_chunk(BATCH)), np.int32))
     yield f"prefill, {BATCH} x {chunk.shape[1]} at a time", prefill, (params, cache, chunk), (1,)
 
     whole_number, real = np.int32(0), np.float32(0)
@@ -83,23 +85,23 @@ def picture_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
     import jax.numpy as jnp
     import numpy as np
 
-    from zoo.api.vae import Vae
     from zoo.configs.vae import VAE_PRESETS
-    from zoo.families.registry import default_sight
+    from zoo.encoders.encoder import encode
+    from zoo.families.registry import read_sight
     from zoo.inputs.messages import MediaPart
     from zoo.inputs.processor import Processor, PromptOptions
-    from zoo.models import tower
-    from zoo.models.vae import Autoencoder
+    from zoo.vae.autoencoder import Autoencoder
+    from zoo.vae.model import Vae
 
     for name, side in (("qwen3.5-35b-a3b", 1024), ("qwen2.5-vl-7b", 1008)):
         config = harness.preset(name, 0)
-        processor, image = Processor(config, sight=default_sight(config)), np.zeros((side, side, 3), np.uint8)
+        processor, image = Processor(config, sight=read_sight(config, {})), np.zeros((side, side, 3), np.uint8)
         patches = processor.cut(processor.load_clip(MediaPart("image", image, {}), PromptOptions()))[0][0]
         vision = config.vision
         if layers is not None:
             vision = dataclasses.replace(vision, depth=2, full_attention_blocks=(1,) if vision.window else ())
-        operands = described_params(tower.Tower(vision), mesh), whole(mesh, patches)
-        yield f"{name}'s tower, {side} px", functools.partial(tower.encode, vision), operands, ()
+        operands = described_params(Tower(vision), mesh), whole(mesh, patches)
+        yield f"{name}'s tower, {side} px", functools.partial(encode, vision), operands, ()
 
     config, side = VAE_PRESETS["sdxl-vae"], 1024 if layers is None else 128
     params = described_params(Autoencoder(config), mesh)

@@ -92,7 +92,7 @@ def diffusers_side(args: argparse.Namespace) -> Iterator[Figures]:
     import torch
 
     from zoo.configs.vae import VAE_PRESETS
-    from zoo.families.autoencoder_kl import write_config
+    from zoo.vae.checkpoint import write_config
 
     yield {"versions": f"torch {torch.__version__}, diffusers {diffusers.__version__}"}
     (side, dtype, repeats), device = plan(args), "cuda" if torch.cuda.is_available() and not args.cpu else "cpu"
@@ -153,7 +153,8 @@ def upsampling_side(args: argparse.Namespace) -> Figures:
     import jax
     import jax.numpy as jnp
 
-    from zoo.layers import upsampling, vae_blocks
+    from zoo.layers import conv as upsampling
+    from zoo.vae import layers as vae_blocks
 
     def transposed(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
         wide = kernel.astype(jnp.float32)

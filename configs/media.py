@@ -39,7 +39,7 @@ class ImageSettings(PatchSettings):
 
     def with_options(self, **options: Any) -> "ImageSettings":
         """These settings under one call's `min_pixels` and `max_pixels`. None leaves a budget as it is."""
-        changes = _checked_options("image", options, ("min_pixels", "max_pixels"))
+        changes = checked_options("image", options, ("min_pixels", "max_pixels"))
         _keep_ordered(self, changes, "min_pixels", "max_pixels", margin=_ROUNDING_MARGIN)
         return dataclasses.replace(self, **changes)
 
@@ -67,7 +67,7 @@ class VideoSettings(PatchSettings):
     def with_options(self, **options: Any) -> "VideoSettings":
         """These settings under one call's budgets. None leaves a budget as it is."""
         known = ("fps", "min_frames", "max_frames", "min_pixels", "max_pixels", "total_pixels", "start", "end")
-        changes = _checked_options("video", options, known)
+        changes = checked_options("video", options, known)
         _keep_ordered(self, changes, "min_pixels", "max_pixels", margin=_ROUNDING_MARGIN)
         _keep_ordered(self, changes, "min_frames", "max_frames")
         ceilings = [changes[key] for key in ("max_pixels", "total_pixels") if key in changes]
@@ -77,7 +77,7 @@ class VideoSettings(PatchSettings):
         return settings
 
 
-def _checked_options(kind: str, options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+def checked_options(kind: str, options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
     checked: dict[str, Any] = {}
     for key, value in options.items():
         if key not in known:

@@ -1,9 +1,10 @@
 """A whole language model: its family, its decoder and, if it sees, its tower."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from zoo.configs.decoder import DecoderConfig
-from zoo.configs.vision import VisionConfig
 from zoo.errors import ConfigError
 
 # The family of new decoders, which belong to no published one.
@@ -15,18 +16,25 @@ class MediaTokens:
     """Ids of the placeholders that features replace, and of the pair of tokens around them."""
 
     image: int
-    video: int
-    start: int
-    end: int
+    video: int | None = None
+    start: int | None = None
+    end: int | None = None
+
+
+class EncoderConfig(Hashable, Protocol):
+    """Any frozen dataclass that a `zoo.Encoder` takes."""
+
+    @property
+    def out_width(self) -> int: ...
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """`family` is the `model_type` of the family's published checkpoints."""
+    """`family` is the `model_type` of the family's published checkpoints. `vision` is an `EncoderConfig`."""
 
     family: str
     decoder: DecoderConfig
-    vision: VisionConfig | None = None
+    vision: Any = None
     media_tokens: MediaTokens | None = None
 
     def __post_init__(self) -> None:

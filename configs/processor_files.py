@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from zoo.configs.fields import Fields, parse_json
-from zoo.configs.media import Channels, ImageSettings, PatchSettings, VideoSettings
+from zoo.configs.media import ImageSettings, PatchSettings, VideoSettings
 
 IMAGE_FILE = "preprocessor_config.json"
 VIDEO_FILE = "video_preprocessor_config.json"
@@ -21,7 +21,7 @@ _CONTEXT_SHARE = 0.9
 
 def read_image_settings(files: Mapping[str, bytes], defaults: ImageSettings) -> ImageSettings:
     """The settings in a checkpoint's processor files (name -> content), with `defaults` for what they leave out."""
-    fields = _find_section(files, "image_processor", IMAGE_FILE)
+    fields = find_section(files, "image_processor", IMAGE_FILE)
     if fields is None:
         return defaults
     low, high = _read_pixel_range(fields, defaults.min_pixels, defaults.max_pixels)
@@ -30,9 +30,9 @@ def read_image_settings(files: Mapping[str, bytes], defaults: ImageSettings) -> 
 
 def read_video_settings(files: Mapping[str, bytes], defaults: VideoSettings) -> VideoSettings:
     """Like `read_image_settings`. An image processor's file lends its patches and statistics, but not its budgets."""
-    fields = _find_section(files, "video_processor", VIDEO_FILE)
+    fields = find_section(files, "video_processor", VIDEO_FILE)
     if fields is None:
-        fields = _find_section(files, "image_processor", IMAGE_FILE)
+        fields = find_section(files, "image_processor", IMAGE_FILE)
         return defaults if fields is None else dataclasses.replace(defaults, **_read_patch_settings(fields, defaults))
 
     fields.expect(num_frames=None)
@@ -48,7 +48,7 @@ def read_video_settings(files: Mapping[str, bytes], defaults: VideoSettings) -> 
     return read_budgets(fields, settings)
 
 
-def _find_section(files: Mapping[str, bytes], section: str, own_file: str) -> Fields | None:
+def find_section(files: Mapping[str, bytes], section: str, own_file: str) -> Fields | None:
     """As in transformers, a section of processor_config.json wins over the separate file."""
     if PROCESSOR_FILE in files:
         processor = Fields(parse_json(files[PROCESSOR_FILE], PROCESSOR_FILE), PROCESSOR_FILE)
@@ -61,23 +61,25 @@ def _read_patch_settings(fields: Fields, defaults: PatchSettings) -> dict[str, A
     for key in ("image_processor_type", "video_processor_type"):
         if key in fields and not str(fields.get(key)).startswith(("Qwen", "Bailing")):
             raise fields.error(key, f"is {fields.get(key)!r}, which is not implemented; only Qwen's and Ling's are")
-    fields.expect(
-        do_resize=True, do_rescale=True, do_normalize=True, do_center_crop=False, do_pad=False, resample=_BICUBIC
-    )
+    fields.expect(do_resize=True, do_center_crop=False, do_pad=False, resample=_BICUBIC)
+    sizes = {
+        key: fields.integer(key, getattr(defaults, key)) for key in ("patch_size", "merge_size", "temporal_patch_size")
+    }
+    return sizes | read_statistics(fields, defaults.mean, defaults.std)
+
+
+def read_statistics(fields: Fields, mean: tuple[float, ...], std: tuple[float, ...]) -> dict[str, Any]:
+    """The "mean" and "std" of pixels / 255, with these defaults."""
+    fields.expect(do_rescale=True, do_normalize=True)
     if not math.isclose(fields.number("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-6):
         fields.expect(rescale_factor=1 / 255)
-    std = _read_channels(fields, "image_std", defaults.std)
+    std = _read_channels(fields, "image_std", std)
     if min(std) <= 0:
         raise fields.error("image_std", f"must be above 0, not {list(std)}")
-    sizes = ("patch_size", "merge_size", "temporal_patch_size")
-    return {
-        **{key: fields.integer(key, getattr(defaults, key)) for key in sizes},
-        "mean": _read_channels(fields, "image_mean", defaults.mean),
-        "std": std,
-    }
+    return {"mean": _read_channels(fields, "image_mean", mean), "std": std}
 
 
-def _read_channels(fields: Fields, key: str, default: Channels) -> tuple[float, ...]:
+def _read_channels(fields: Fields, key: str, default: tuple[float, ...]) -> tuple[float, ...]:
     if isinstance(fields.get(key, default), int | float):
         return (fields.number(key, positive=False),) * 3
     values = fields.numbers(key, default)

@@ -1,7 +1,7 @@
 """How a matrix is held in fewer bits, and the `quantization_config` that says so in config.json."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from zoo.configs.fields import Fields
 
@@ -17,12 +17,13 @@ class Format:
     In a stored FP8 tensor, `stored_rows` neighbouring rows share their scales too.
     """
 
-    kind: Literal["int8", "int4", "fp8"]
+    kind: str
     group: int | None = None
     stored_rows: int = 1
 
 
 INT8, INT4 = Format("int8"), Format("int4", group=32)
+# A `WeightFormat` that can quantise adds itself.
 QUANTIZE_OPTIONS = {"int8": INT8, "int4": INT4}
 
 
@@ -36,6 +37,8 @@ def read_fp8_format(fields: Fields) -> Format | None:
     if section.choice("quant_method", (*_FP8_METHODS, _OURS)) == _OURS:
         if (version := section.integer("version")) > _OUR_VERSION:
             raise section.error("version", f"is {version}, written by a later zoo; upgrade flax-zoo")
+        if (kind := section.get("quantize", "int8")) not in list(QUANTIZE_OPTIONS):
+            raise section.error("quantize", f"is {kind!r}, which no weight format has; import the code that defines it")
         return None
     section.expect(fmt="e4m3", activation_scheme="dynamic")
     block = section.integers("weight_block_size", minimum=1)

@@ -9,6 +9,7 @@ from zoo.errors import ConfigError
 Activation = Literal["gelu", "gelu_tanh", "silu"]
 # Pictures are padded to whole windows.
 MAX_WINDOW = 256
+MAX_TILE = 4096
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,10 @@ class VisionConfig:
             raise ConfigError(
                 f"the tower's window (window_size) is {self.window:,} patches, above the limit of {MAX_WINDOW}"
             )
-        if self.width % (4 * self.heads):
-            raise ConfigError(f"the tower's width {self.width} must be a multiple of 4 times its {self.heads} heads")
+        # Rotation turns pairs of channels, along two axes.
+        if self.width % ((4 if self.rope_theta else 1) * self.heads):
+            times = "4 times " if self.rope_theta else ""
+            raise ConfigError(f"the tower's width {self.width} must be a multiple of {times}its {self.heads} heads")
         for block in self.full_attention_blocks + self.deepstack_blocks:
             if block >= self.depth:
                 raise ConfigError(f"the tower has {self.depth} blocks, but its config names block {block}")
@@ -65,3 +68,45 @@ class VisionConfig:
     @property
     def merged_width(self) -> int:
         return self.width * self.patches_per_token
+
+
+@dataclass(frozen=True)
+class TiledVisionConfig:
+    """A tower over square tiles of `tile_size` pixels, with a learnt position for each patch and no rotation.
+
+    One matrix joins each square of `merge_size` patches a side into a token.
+    """
+
+    depth: int
+    width: int
+    heads: int
+    mlp_width: int
+    out_width: int
+    patch_size: int = 16
+    tile_size: int = 512
+    merge_size: int = 4
+    activation: Activation = "gelu_tanh"
+
+    def __post_init__(self) -> None:
+        if self.tile_size % (side := self.patch_size * self.merge_size) or self.tile_size > MAX_TILE:
+            raise ConfigError(
+                f"a tile (image_size) must be a multiple of {side} up to {MAX_TILE}, not {self.tile_size}"
+            )
+        _ = self.blocks
+
+    @property
+    def blocks(self) -> VisionConfig:
+        """As the blocks, which are those of the other tower, take it."""
+        sizes = self.depth, self.width, self.heads, self.mlp_width, self.out_width, self.patch_size
+        return VisionConfig(
+            *sizes, temporal_patch_size=1, activation=self.activation, position_table=None, rope_theta=0
+        )
+
+    @property
+    def patches_a_side(self) -> int:
+        return self.tile_size // self.patch_size
+
+    @property
+    def tokens(self) -> int:
+        """Of one tile."""
+        return (self.patches_a_side // self.merge_size) ** 2

@@ -1,4 +1,4 @@
-"""Matrices in 8 or 4 bits. They stand in `params` where the arrays would, and activations keep the model's type."""
+"""Matrices in fewer bits. They stand in `params` where the arrays would, and activations keep the model's type."""
 
 import dataclasses
 import functools
@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from zoo.configs.quantization import Format
+from zoo.configs.quantization import QUANTIZE_OPTIONS, Format
 from zoo.layers.kernels.dispatch import on_cpu
 
-_STORAGE = {"int8": (jnp.int8, jnp.float32), "int4": (jnp.uint8, jnp.bfloat16), "fp8": (jnp.float8_e4m3fn, jnp.float32)}
 # In columns and in groups: the fastest of those tried on an H200. int8 experts were fastest unfolded.
 _INT8_RUN, _INT4_RUN = 1024, 32
 
@@ -21,11 +20,7 @@ _INT8_RUN, _INT4_RUN = 1024, 32
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Quantized:
-    """A matrix [..., rows, columns] in `dtype`: `values` [..., rows, bytes] times `scales` [..., rows, groups].
-
-    int4 rows are padded to whole groups. Byte i of a group holds value i in its low half and value i + group / 2 in
-    its high half, each plus 8.
-    """
+    """A matrix [..., rows, columns] in `dtype`: its format explains `values` and `scales` [..., rows, ...]."""
 
     values: Any
     scales: Any
@@ -65,15 +60,45 @@ class Stacked:
 Matrix = jax.Array | Quantized
 
 
+class WeightFormat:
+    """Subclass it as `class Mine(WeightFormat, kind="mine", group=32)`, which makes `quantize="mine"` an option.
+
+    Rows are held apart from one another, so gathering, sharding, offloading, counting and saving need no code here.
+    """
+
+    def __init_subclass__(cls, kind: str, group: int | None = None) -> None:
+        WEIGHT_FORMATS[kind] = cls()
+        if cls.quantize is not WeightFormat.quantize:
+            QUANTIZE_OPTIONS[kind] = Format(kind, group)
+
+    def row_layout(self, columns: int, group: int | None) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+        """The values of one row, which have one axis, and its scales, which are floats."""
+        raise NotImplementedError
+
+    def widen(self, matrix: Quantized) -> jax.Array:
+        """Float32 [..., rows, columns or more]."""
+        raise NotImplementedError
+
+    def quantize(self, rows: jax.Array, group: int | None) -> tuple[jax.Array, jax.Array]:
+        """The values and scales for float32 [..., rows, columns]. A format that is only ever read has none."""
+        raise NotImplementedError
+
+    def row_products(self, matrix: Quantized, x: jax.Array) -> jax.Array:
+        """As the function of that name, for a format that has a faster way."""
+        return jnp.sum(dense(matrix, jnp.float32) * x, axis=-1)
+
+
+WEIGHT_FORMATS: dict[str, WeightFormat] = {}
+
+
 def layout(shape: tuple[int, ...], format: Format | None, dtype: DTypeLike) -> Any:
     """The leaf of this shape, with a `ShapeDtypeStruct` for each of its arrays."""
     if format is None:
         return jax.ShapeDtypeStruct(shape, dtype)
     *rows, columns = shape
-    groups = math.ceil(columns / (group := format.group or columns))
-    value_type, scale_type = _STORAGE[format.kind]
-    values = jax.ShapeDtypeStruct((*rows, groups * group // 2 if format.kind == "int4" else columns), value_type)
-    return Quantized(values, jax.ShapeDtypeStruct((*rows, groups), scale_type), format, columns, jnp.dtype(dtype))
+    one_row = WEIGHT_FORMATS[format.kind].row_layout(columns, format.group)
+    values, scales = (jax.ShapeDtypeStruct((*rows, *part.shape), part.dtype) for part in one_row)
+    return Quantized(values, scales, format, columns, jnp.dtype(dtype))
 
 
 def formats_in(tree: Any) -> set[Format]:
@@ -95,8 +120,7 @@ def dense(matrix: Matrix, dtype: DTypeLike | None = None) -> jax.Array:
     """The array that a leaf stands for, by default in the model's type."""
     if not isinstance(matrix, Quantized):
         return matrix.astype(dtype or matrix.dtype)
-    levels, scales = _levels(matrix), matrix.scales.astype(jnp.float32)[..., None, None]
-    return (levels * scales).astype(dtype or matrix.dtype).reshape(*matrix.shape[:-1], -1)[..., : matrix.columns]
+    return WEIGHT_FORMATS[matrix.format.kind].widen(matrix).astype(dtype or matrix.dtype)[..., : matrix.columns]
 
 
 def row_products(matrix: Matrix, x: jax.Array) -> jax.Array:
@@ -104,47 +128,89 @@ def row_products(matrix: Matrix, x: jax.Array) -> jax.Array:
     x = x.astype(jnp.float32)
     if not isinstance(matrix, Quantized):
         return jnp.sum(matrix.astype(jnp.float32) * x, axis=-1)
-    scales = matrix.scales.astype(jnp.float32)
-    if matrix.format.group is None:
-        run = _INT8_RUN if len(matrix.shape) == 2 else matrix.columns
-        return jnp.sum(_folded(matrix.values.astype(jnp.float32) * x, run, -1), axis=-1) * scales[..., 0]
-    x = _in_groups(x, matrix.format.group)
-    if matrix.format.kind == "fp8":
-        products = _in_groups(matrix.values.astype(jnp.float32), matrix.format.group) * x
-        return jnp.sum(products * scales[..., None], axis=(-2, -1))
-    # Summed byte by byte, so that each is read once.
-    packed, (first, second) = matrix.values.reshape(*scales.shape, -1), jnp.split(x, 2, axis=-1)
-    products = (_int4_level(packed & 15) * first + _int4_level(packed >> 4) * second) * scales[..., None]
-    return jnp.sum(_folded(products, _INT4_RUN, -2), axis=(-2, -1))
+    return WEIGHT_FORMATS[matrix.format.kind].row_products(matrix, x)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def quantize(matrix: Matrix, format: Format, dtype: DTypeLike) -> Quantized:
-    """Round [..., rows, columns] to the nearest int8 or int4 levels. A row with NaN or infinity stays non-finite."""
+    """Round [..., rows, columns] to the format's levels. A row with NaN or infinity stays non-finite."""
     wide = dense(matrix, jnp.float32)
-    values, scales = _to_int8(wide) if format.kind == "int8" else _to_int4(_in_groups(wide, format.group or 0))
-    scales = jnp.where(jnp.isfinite(wide).all(axis=-1, keepdims=True), scales, jnp.nan)
-    return Quantized(values, scales, format, wide.shape[-1], jnp.dtype(dtype))
+    values, scales = WEIGHT_FORMATS[format.kind].quantize(wide, format.group)
+    finite = jnp.expand_dims(jnp.isfinite(wide).all(axis=-1), range(wide.ndim - 1, scales.ndim))
+    return Quantized(values, jnp.where(finite, scales, jnp.nan), format, wide.shape[-1], jnp.dtype(dtype))
 
 
-def _to_int8(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-    scales = jnp.max(jnp.abs(rows), axis=-1, keepdims=True) / 127
-    return _nearest(rows, scales, -127, 127).astype(jnp.int8), scales
+class Int8(WeightFormat, kind="int8"):
+    """One scale for each row."""
+
+    def row_layout(self, columns: int, group: int | None) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+        return jax.ShapeDtypeStruct((columns,), jnp.int8), jax.ShapeDtypeStruct((1,), jnp.float32)
+
+    def widen(self, matrix: Quantized) -> jax.Array:
+        return matrix.values.astype(jnp.float32) * matrix.scales
+
+    def quantize(self, rows: jax.Array, group: int | None) -> tuple[jax.Array, jax.Array]:
+        scales = jnp.max(jnp.abs(rows), axis=-1, keepdims=True) / 127
+        return _nearest(rows, scales, -127, 127).astype(jnp.int8), scales
+
+    def row_products(self, matrix: Quantized, x: jax.Array) -> jax.Array:
+        run = _INT8_RUN if len(matrix.shape) == 2 else matrix.columns
+        return jnp.sum(_folded(matrix.values.astype(jnp.float32) * x, run, -1), axis=-1) * matrix.scales[..., 0]
 
 
-def _to_int4(groups: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A scale takes the sign that sends the group's largest value to the negative side, which has one more level."""
-    least, most = groups.min(axis=-1, keepdims=True), groups.max(axis=-1, keepdims=True)
-    scales = lax.reduce_precision(jnp.where(most > -least, most, least) / -8, exponent_bits=8, mantissa_bits=7)
-    low, high = jnp.split((_nearest(groups, scales, -8, 7) + 8).astype(jnp.uint8), 2, axis=-1)
-    return (low | high << 4).reshape(*groups.shape[:-2], -1), scales[..., 0].astype(jnp.bfloat16)
+class Int4(WeightFormat, kind="int4", group=32):
+    """Rows are padded to whole groups.
+
+    Byte i of a group holds value i in its low half and value i + group / 2 in its high half, each plus 8.
+    """
+
+    def row_layout(self, columns: int, group: Any) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+        groups = math.ceil(columns / group)
+        return jax.ShapeDtypeStruct((groups * group // 2,), jnp.uint8), jax.ShapeDtypeStruct((groups,), jnp.bfloat16)
+
+    def widen(self, matrix: Quantized) -> jax.Array:
+        packed = matrix.values.reshape(*matrix.scales.shape, 1, -1)
+        levels = (packed >> jnp.array([[0], [4]], jnp.uint8) & 15).astype(jnp.float32) - 8
+        return (levels * matrix.scales.astype(jnp.float32)[..., None, None]).reshape(*matrix.shape[:-1], -1)
+
+    def quantize(self, rows: jax.Array, group: Any) -> tuple[jax.Array, jax.Array]:
+        """A scale takes the sign that sends a group's largest value to the negative side, which has one more level."""
+        groups = in_groups(rows, group)
+        least, most = groups.min(axis=-1, keepdims=True), groups.max(axis=-1, keepdims=True)
+        scales = lax.reduce_precision(jnp.where(most > -least, most, least) / -8, exponent_bits=8, mantissa_bits=7)
+        low, high = jnp.split((_nearest(groups, scales, -8, 7) + 8).astype(jnp.uint8), 2, axis=-1)
+        return (low | high << 4).reshape(*groups.shape[:-2], -1), scales[..., 0].astype(jnp.bfloat16)
+
+    def row_products(self, matrix: Quantized, x: jax.Array) -> jax.Array:
+        """Summed byte by byte, so that each is read once."""
+        scales = matrix.scales.astype(jnp.float32)
+        packed, halves = matrix.values.reshape(*scales.shape, -1), in_groups(x, matrix.format.group or 0)
+        first, second = jnp.split(halves, 2, axis=-1)
+        products = (_int4_level(packed & 15) * first + _int4_level(packed >> 4) * second) * scales[..., None]
+        return jnp.sum(_folded(products, _INT4_RUN, -2), axis=(-2, -1))
+
+
+class Fp8(WeightFormat, kind="fp8"):
+    """As published checkpoints have it. Nothing is rounded to it here."""
+
+    def row_layout(self, columns: int, group: Any) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+        scales = jax.ShapeDtypeStruct((math.ceil(columns / group),), jnp.float32)
+        return jax.ShapeDtypeStruct((columns,), jnp.float8_e4m3fn), scales
+
+    def widen(self, matrix: Quantized) -> jax.Array:
+        levels = in_groups(matrix.values.astype(jnp.float32), matrix.format.group or 0)
+        return (levels * matrix.scales[..., None]).reshape(*matrix.shape[:-1], -1)
+
+    def row_products(self, matrix: Quantized, x: jax.Array) -> jax.Array:
+        levels, x = (in_groups(part, matrix.format.group or 0) for part in (matrix.values.astype(jnp.float32), x))
+        return jnp.sum(levels * x * matrix.scales[..., None], axis=(-2, -1))
 
 
 def _nearest(x: jax.Array, scales: jax.Array, lowest: int, highest: int) -> jax.Array:
     return jnp.clip(jnp.round(x / jnp.where(scales == 0, 1, scales)), lowest, highest)
 
 
-def _in_groups(x: jax.Array, size: int) -> jax.Array:
+def in_groups(x: jax.Array, size: int) -> jax.Array:
     """[..., n] -> [..., groups, size], padded with zeros."""
     padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % size)])
     return padded.reshape(*x.shape[:-1], -1, size)
@@ -161,11 +227,3 @@ def _folded(terms: jax.Array, run: int, axis: int) -> jax.Array:
 def _int4_level(half: jax.Array) -> jax.Array:
     """`half - 8` in float32, by writing it into the mantissa of 2**23, since a GPU converts integers slowly."""
     return lax.bitcast_convert_type(half.astype(jnp.uint32) | jnp.uint32(0x4B000000), jnp.float32) - (2.0**23 + 8)
-
-
-def _levels(matrix: Quantized) -> jax.Array:
-    """The unscaled values, as float32 [..., groups, 1 or 2, n]."""
-    if matrix.format.kind != "int4":
-        return _in_groups(matrix.values.astype(jnp.float32), matrix.format.group or matrix.columns)[..., None, :]
-    packed = matrix.values.reshape(*matrix.scales.shape, 1, -1)
-    return (packed >> jnp.array([[0], [4]], jnp.uint8) & 15).astype(jnp.float32) - 8

@@ -31,7 +31,7 @@ def optimized_where_it_matters(request):
     """Trained weights and GPUs get the compiler's optimisations."""
     import jax
 
-    real = any(request.node.get_closest_marker(name) for name in ("hub", "gpu"))
+    real = any(request.node.get_closest_marker(name) for name in ("hub", "large", "gpu", "optimized"))
     jax.config.update("jax_disable_most_optimizations", QUICK and not real)
 
 

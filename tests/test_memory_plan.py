@@ -9,18 +9,19 @@ import jax.numpy as jnp
 import pytest
 
 import zoo
-from zoo.api import memory
 from zoo.checkpoint.source import Source
 from zoo.cli import main
 from zoo.configs.presets import PRESETS
 from zoo.configs.quantization import INT4
 from zoo.families.registry import published_origin
+from zoo.language_model import LanguageModel, quantized_formats
 from zoo.layers.quantized import bytes_of, layout
 from zoo.layers.weights import dtype_of, nest, shape_of, weights_of
-from zoo.models import decoder, footprint
+from zoo.memory import footprint
+from zoo.memory import plan as memory
+from zoo.models import decoder
 from zoo.models.cache import empty_cache
 from zoo.models.offloaded import offloaded_experts
-from zoo.models.weights import LanguageModel, quantized_formats
 
 GB = 10**9
 
@@ -43,7 +44,7 @@ def t4(monkeypatch):
     """The memory of a free Colab runtime."""
     monkeypatch.setattr(memory, "free_device_bytes", lambda: 15 * GB)
     monkeypatch.setattr(memory, "free_host_bytes", lambda: 12 * GB)
-    for module in ("api.memory", "api.remedies", "generation.steps", "layers.attend", "layers.experts"):
+    for module in ("memory.plan", "memory.remedies", "generation.steps", "layers.attend", "layers.experts"):
         monkeypatch.setattr(f"zoo.{module}.on_cpu", lambda: False)
 
 

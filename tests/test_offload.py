@@ -14,8 +14,8 @@ from tests.support.fp8 import raw_tensors
 from tests.support.tiny import DENSE, token_ids, write_checkpoint
 from zoo.generation import bursts
 from zoo.layers.router import Routing
+from zoo.memory.offload import cached, on_disk, pinned
 from zoo.models.offloaded import offloaded_experts
-from zoo.offload import cached, on_disk, pinned
 
 IDS = token_ids(1, 13)
 SMALL_CACHE = {"disk_experts": True, "expert_cache_size": 4}

@@ -17,14 +17,14 @@ from tests.support.tiny import HYBRID, MEDIA_TOKENS, picture, token_ids
 from tests.support.tokenizer import tokenizer_files
 from zoo.configs import media
 from zoo.configs.decoder import GroupedRouting, MoeConfig
+from zoo.encoders.patches import GridPreprocessor, cut_patches
 from zoo.families.common.positions import timestamped_rule
 from zoo.families.ling3 import centered_rule
 from zoo.families.qwen2_5_vl import paced_rule
 from zoo.inputs.buckets import capacity_bucket, length_bucket, patch_bucket
 from zoo.inputs.chat import read_chat_template
-from zoo.inputs.clip import Clip
-from zoo.inputs.patches import cut_patches
-from zoo.inputs.processor import Processor, PromptOptions, Sight
+from zoo.inputs.preprocessor import Clip
+from zoo.inputs.processor import Processor, PromptOptions
 from zoo.inputs.resampling import resize_frame
 from zoo.inputs.sampling import Timeline, sample_frames
 from zoo.inputs.sizing import MAX_ASPECT_RATIO, frame_size, image_size
@@ -117,7 +117,7 @@ def processor_for(rule):
     """It sees small pictures at their own size."""
     config = dataclasses.replace(HYBRID, vision=dataclasses.replace(HYBRID.vision, positions_per_second=2.0))
     images = media.QWEN3_VL_IMAGES.with_options(min_pixels=1)
-    sight = Sight(images, dataclasses.replace(media.QWEN3_VL_VIDEOS, min_total_pixels=0), rule)
+    sight = GridPreprocessor(images, dataclasses.replace(media.QWEN3_VL_VIDEOS, min_total_pixels=0), rule)
     return Processor(config, read_tokenizer(files := tokenizer_files()), read_chat_template(files), sight)
 
 

@@ -10,8 +10,8 @@ import zoo
 from tests.support.compare import assert_close, compilations
 from tests.support.tiny import HYBRID, picture
 from zoo.configs.presets import QWEN2_5_VL_TOWER
+from zoo.encoders.encoder import encode
 from zoo.inputs import patches as cutting
-from zoo.models import tower
 
 SMALL = {"depth": 2, "width": 24, "heads": 2, "mlp_width": 36, "out_width": 40}
 WINDOWED = dataclasses.replace(
@@ -53,7 +53,7 @@ def test_padding_changes_nothing(model, monkeypatch):
 def test_twelve_megapixels_need_no_matrix_of_all_patches(model):
     def scratch_per_patch(width, height):
         patches = model.prepare_image(np.zeros((height, width, 3), np.uint8))
-        compiled = tower.encode.lower(model.config.vision, model.params["tower"], patches).compile()
+        compiled = encode.lower(model.config.vision, model.params["tower"], patches).compile()
         return compiled.memory_analysis().temp_size_in_bytes / len(patches.valid), patches.valid.sum()
 
     (large, count), (small, _) = scratch_per_patch(4000, 3000), scratch_per_patch(1000, 750)

@@ -16,16 +16,14 @@ from zoo.errors import (
 )
 
 if TYPE_CHECKING:
-    from zoo.api.choosing import choose
-    from zoo.api.conversation import Conversation
     from zoo.api.finetuning import finetune
-    from zoo.api.hybrids import hybrid
-    from zoo.api.inspection import inspect
+    from zoo.api.inspection import choose, inspect
     from zoo.api.loading import load, random
-    from zoo.api.memory import MemoryPlan
     from zoo.api.model import Model
-    from zoo.api.pruning import ExpertUse
-    from zoo.api.vae import Vae
+    from zoo.checkpoint.reader import Reader, Tensor
+    from zoo.encoders.encoder import Encoder
+    from zoo.families.custom import hybrid
+    from zoo.generation.conversation import Conversation
     from zoo.generation.reply import Reply
     from zoo.generation.sampling import sample
     from zoo.generation.scoring import Score
@@ -34,13 +32,18 @@ if TYPE_CHECKING:
     from zoo.generation.stream import Stream
     from zoo.inputs.batch import Inputs
     from zoo.inputs.images import read_image
+    from zoo.inputs.preprocessor import Clip, Preprocessor
     from zoo.inputs.video import Video, read_video
+    from zoo.jobs.job import Summary
     from zoo.jobs.outputs import read_results
-    from zoo.jobs.summary import Summary
     from zoo.layers.kernels.dispatch import use_kernels
     from zoo.layers.mixers.mixer import Mixer
+    from zoo.layers.quantized import WeightFormat
+    from zoo.memory.plan import MemoryPlan
     from zoo.models.cache import Cache
     from zoo.probing.requests import Edit, Place, Record
+    from zoo.pruning import ExpertUse
+    from zoo.vae.model import Vae
     from zoo.verification.entry import verify
     from zoo.verification.report import Verification
 
@@ -49,11 +52,11 @@ _HOMES = {
     "random": "api.loading",
     "finetune": "api.finetuning",
     "inspect": "api.inspection",
-    "choose": "api.choosing",
+    "choose": "api.inspection",
     "Model": "api.model",
-    "MemoryPlan": "api.memory",
-    "Vae": "api.vae",
-    "Conversation": "api.conversation",
+    "MemoryPlan": "memory.plan",
+    "Vae": "vae.model",
+    "Conversation": "generation.conversation",
     "DecodeSession": "generation.session",
     "Reply": "generation.reply",
     "Stream": "generation.stream",
@@ -65,15 +68,21 @@ _HOMES = {
     "read_video": "inputs.video",
     "Video": "inputs.video",
     "read_results": "jobs.outputs",
-    "Summary": "jobs.summary",
+    "Summary": "jobs.job",
     "use_kernels": "layers.kernels.dispatch",
+    "Encoder": "encoders.encoder",
+    "Preprocessor": "inputs.preprocessor",
+    "Clip": "inputs.preprocessor",
+    "Reader": "checkpoint.reader",
+    "Tensor": "checkpoint.reader",
+    "WeightFormat": "layers.quantized",
     "Mixer": "layers.mixers.mixer",
     "Record": "probing.requests",
     "Edit": "probing.requests",
     "Place": "probing.requests",
     "Score": "generation.scoring",
-    "ExpertUse": "api.pruning",
-    "hybrid": "api.hybrids",
+    "ExpertUse": "pruning",
+    "hybrid": "families.custom",
     "verify": "verification.entry",
     "Verification": "verification.report",
 }
@@ -81,10 +90,12 @@ __all__ = [
     "Cache",
     "CapacityError",
     "CheckpointError",
+    "Clip",
     "ConfigError",
     "Conversation",
     "DecodeSession",
     "Edit",
+    "Encoder",
     "ExpertUse",
     "History",
     "InputError",
@@ -97,14 +108,18 @@ __all__ = [
     "NoReferenceError",
     "NumericsError",
     "Place",
+    "Preprocessor",
+    "Reader",
     "Record",
     "Reply",
     "Score",
     "Stream",
     "Summary",
+    "Tensor",
     "Vae",
     "Verification",
     "Video",
+    "WeightFormat",
     "ZooError",
     "choose",
     "finetune",

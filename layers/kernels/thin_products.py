@@ -85,7 +85,7 @@ def multiply(*products: Product) -> list[jax.Array]:
 
     def thin_products(thread: Thread, products: Any, _: Any, results: Any, sums: Any) -> None:
         for start, end, *job in zip(starts, starts[1:], shares, products, results, sums, strict=False):
-            run = functools.partial(_run_block, thread, thread.block - start, *job)
+            run = functools.partial(run_block, thread, thread.block - start, *job)
             thread.when((thread.block >= start) & (thread.block < end), run)
 
     return kernel.launch(
@@ -124,7 +124,7 @@ def _share(product: Product) -> _Share:
     return _Share(tokens, row_tiles, outputs, row_blocks, lots * row_blocks)
 
 
-def _run_block(thread: Thread, block: Any, share: _Share, product: Product, results: Place, sums: Place) -> None:
+def run_block(thread: Thread, block: Any, share: _Share, product: Product, results: Place, sums: Place) -> None:
     lot, first_output = block // share.row_blocks, block % share.row_blocks * share.outputs
     picks, run = product.picks, functools.partial(_run_pass, thread, share, product, results, sums, first_output)
     if picks is None:

@@ -16,7 +16,9 @@ def run_columns(matrix: Any) -> int:
 
 
 def readable(matrix: Any) -> bool:
-    """Whether each run has one scale."""
+    """Whether these kernels know its format, and each run has one scale."""
+    if isinstance(matrix, Quantized) and matrix.format.kind not in _COLUMNS:
+        return False
     if not isinstance(matrix, Quantized) or matrix.format.group is None:
         return True
     return matrix.format.group == 32 if matrix.format.kind == "int4" else matrix.format.group % 16 == 0

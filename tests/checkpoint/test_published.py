@@ -137,7 +137,7 @@ def listing_of(name):
     return {line.split()[0]: tuple(json.loads(line.split(maxsplit=2)[2])) for line in lines}
 
 
-@pytest.mark.parametrize("name", ["granite-3.1-1b-a400m-instruct"])
+@pytest.mark.parametrize("name", ["granite-3.1-1b-a400m-instruct", "smolvlm-256m-instruct"])
 def test_names_and_shapes_of_published_listings(name):
     config = published_config(f"../published-next/{name}")
     assert family_of(config).name_table(config, {}).stored_shapes() == listing_of(f"../published-next/{name}")

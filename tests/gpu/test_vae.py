@@ -5,7 +5,7 @@ import pytest
 
 import zoo
 from tests.support.compare import assert_close
-from zoo.models import vae_tiles
+from zoo.vae import tiles as vae_tiles
 
 pytestmark = pytest.mark.gpu
 

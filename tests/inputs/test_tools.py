@@ -107,3 +107,8 @@ def test_a_column_of_paths_is_a_list_of_images(hybrid, tmp_path):
         np.testing.assert_array_equal(
             hybrid.processor.prepare("?", PromptOptions(), images=column).fingerprints(), expected
         )
+
+
+def test_a_template_that_reads_only_parts_gets_text_as_one(dense):
+    template = ChatTemplate("{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}")
+    assert text_of(dataclasses.replace(dense.processor, template=template), "Go.") == "Go."

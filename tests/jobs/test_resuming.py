@@ -181,10 +181,10 @@ def test_errors_that_the_request_is_not_to_blame_for_are_retried(dense, tmp_path
 
     small = dense.plan(context=256, pixels=1)
     with monkeypatch.context() as patch:
-        patch.setattr("zoo.api.memory.free_device_bytes", lambda: 0)
+        patch.setattr("zoo.memory.plan.free_device_bytes", lambda: 0)
         with pytest.raises(zoo.MemoryPlanError, match="not even one short row fits"):
             run(object())
-        patch.setattr("zoo.api.memory.free_device_bytes", lambda: small.total - small.weights + 2 * small.cache)
+        patch.setattr("zoo.memory.plan.free_device_bytes", lambda: small.total - small.weights + 2 * small.cache)
         unwritable, large = run(object())
     assert "cannot be stored" in unwritable["error"] and "do not fit" in large["error"]
     dated, answered = run(datetime.date(2001, 2, 3))

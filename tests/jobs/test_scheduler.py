@@ -116,7 +116,7 @@ def test_the_slots_follow_the_memory_plan_as_rows_grow_and_shrink(dense, bursts,
 
 def test_the_default_slots_leave_room_for_a_waiting_group(dense, bursts, monkeypatch):
     plan = dense.plan(context=256, batch=8, pixels=1)
-    monkeypatch.setattr("zoo.api.memory.free_device_bytes", lambda: plan.total - plan.weights)
+    monkeypatch.setattr("zoo.memory.plan.free_device_bytes", lambda: plan.total - plan.weights)
     assert dense.plan(context=256).most_rows == 8
     assert all("text" in record for record in dense.generate_rows(questions(20)))
     assert {slots for slots, *_ in bursts} == {4}

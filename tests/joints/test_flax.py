@@ -16,12 +16,12 @@ from tests.support.training import chat
 from zoo.configs import decoder as configs
 from zoo.configs.presets import PRESETS
 from zoo.configs.vae import VaeConfig
+from zoo.language_model import LanguageModel
 from zoo.layers.block import Block
 from zoo.layers.kernels import dispatch
 from zoo.layers.linear import Linear
 from zoo.layers.moe import MixtureOfExperts
 from zoo.layers.weights import leaves_of
-from zoo.models.weights import LanguageModel
 from zoo.training import partition
 
 IDS, NORM = token_ids(2, 9), configs.NormConfig()

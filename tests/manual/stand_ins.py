@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[2]
 # Any other hub id fails, since the examples run offline. So a misspelt one is noticed.
 _MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
     "Qwen/Qwen3.5-0.8B",
     "Qwen/Qwen3.5-4B",
     "Qwen/Qwen3.5-9B",
@@ -25,6 +26,7 @@ REPLACEMENTS = {
     'zoo.random("qwen3.5-35b-a3b")': 'zoo.random(zoo.load("demo").config)',
     "expert_cache_size=96": "expert_cache_size=4",
     "[248046, *range(248099, 252195)]": "[4, *range(300, 384)]",
+    "--max-pixels 262144": "--max-pixels 4096",
     "--resize 1024 --crop 1024": "--resize 32 --crop 32",
     "resize=256, crop=256": "resize=32, crop=32",
     "SIDE = 256": "SIDE = 96",

@@ -18,8 +18,8 @@ from tests.support.tiny import VOCAB, token_ids
 from zoo.configs.presets import PRESETS
 from zoo.families.prefixes import Prefixes
 from zoo.families.registry import family_of, read_config, write_config
+from zoo.language_model import LanguageModel
 from zoo.layers.weights import shape_of, weights_of
-from zoo.models.weights import LanguageModel
 
 torch = pytest.importorskip("torch")
 reference = pytest.importorskip("tests.support.reference")

@@ -17,7 +17,7 @@ from zoo.configs.presets import PRESETS
 from zoo.errors import CheckpointError, ConfigError, InputError
 from zoo.families import ling3, registry
 from zoo.inputs.batch import Inputs
-from zoo.inputs.clip import Clip
+from zoo.inputs.preprocessor import Clip
 from zoo.inputs.prompt import build_prompt
 
 torch = pytest.importorskip("torch")

@@ -27,6 +27,16 @@ def test_greedy_tokens(saved, name):
     assert model.generate(ids[0], max_new_tokens=20, ignore_eos=True).token_ids == expected
 
 
+@pytest.mark.optimized
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "lfm2_moe"])
+def test_logits_and_greedy_tokens_as_compiled_for_users(saved, name):
+    peer, _, model = saved(name)
+    ids = token_ids(1, 70)
+    assert_close(model.logits(ids), peer(input_ids=torch.tensor(ids).long()).logits.numpy())
+    expected = reference.greedy(peer, 8, input_ids=torch.tensor(ids).long())
+    assert model.generate(ids[0], max_new_tokens=8, ignore_eos=True).token_ids == expected
+
+
 def test_repetition_penalty(saved):
     peer, _, model = saved("qwen2")
     ids = token_ids(1, 150)

@@ -10,8 +10,8 @@ from tests.support.tiny import token_ids
 from zoo.configs.decoder import GroupedRouting, KdaConfig, LatentAttentionConfig, MlpConfig, MoeConfig
 from zoo.generation.settings import Settings
 from zoo.inputs.processor import Processor
+from zoo.language_model import LanguageModel
 from zoo.layers.weights import nest, shape_of, weights_of
-from zoo.models.weights import LanguageModel
 
 IDS = token_ids(1, 13)
 LING_LIKE = zoo.hybrid(

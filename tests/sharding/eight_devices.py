@@ -25,7 +25,7 @@ from zoo.configs.rope import RopeConfig
 from zoo.layers.experts import Experts
 from zoo.layers.router import Routing
 from zoo.layers.weights import bind, leaves_of
-from zoo.models.footprint import device_bytes
+from zoo.memory.footprint import device_bytes
 
 IDS = token_ids(4, 13)
 PROMPTS = [IDS[0], IDS[1, :5], IDS[2, :9], IDS[3]]

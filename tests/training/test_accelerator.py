@@ -12,12 +12,12 @@ import optax
 from tests.support.compare import assert_close
 from tests.support.tiny import token_ids
 from zoo.configs.presets import PRESETS
+from zoo.language_model import LanguageModel
 from zoo.layers import experts
 from zoo.layers.adapted import Adapted, LowRank
 from zoo.layers.kernels import dispatch
 from zoo.layers.router import Routing
 from zoo.layers.weights import dtype_of, nest, shape_of, weights_of
-from zoo.models.weights import LanguageModel
 from zoo.training import Batch, TrainState, lora, partition, train_step
 
 

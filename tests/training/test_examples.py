@@ -187,7 +187,7 @@ def test_micro_batches_share_one_shape_wherever_their_pictures_are(hybrid):
     examples = [chat_example(hybrid.processor, chat("?", "!"), images=images) for images in pictures]
     first, second = micro_batches(hybrid.config, examples, 2, 2)
     assert first.pictures.pixels.shape == second.pictures.pixels.shape == (2, 32, 1536)
-    assert first.sources[first.sources >= 0].tolist() == [0, 1, 2, 3, 4, 5, 8]
+    assert first.sources[first.sources[..., 0] >= 0].tolist() == [*([0, token] for token in range(6)), [1, 0]]
     for batch in (first, second):
-        np.testing.assert_array_equal(batch.sources >= 0, batch.token_ids == tokenizer.IMAGE_PAD)
-    assert not second.valid[1].any() and not second.pictures.valid[1].any()
+        np.testing.assert_array_equal(batch.sources[..., 0] >= 0, batch.token_ids == tokenizer.IMAGE_PAD)
+    assert not second.valid[1].any()

@@ -14,7 +14,7 @@ import zoo
 import zoo.cli
 from tests.support.compare import relative_error as error
 from tests.vae.support import LATENTS, PHOTO, PIXELS, SMALL, from_torch, to_torch, with_one
-from zoo.inputs.latent_files import read_record
+from zoo.vae.latent_files import read_record
 
 
 def run_decode(folder, source, target, *options):

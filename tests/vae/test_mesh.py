@@ -10,15 +10,15 @@ import pytest
 
 from tests.support.compare import relative_error as error
 from tests.vae.support import LATENTS, PIXELS, from_torch, to_torch
-from zoo.api.vae_loading import random_vae
 from zoo.configs.vae import VaeConfig
 from zoo.errors import InputError
+from zoo.vae.loading import random_vae
 
 SCRIPT = """
 import sys
 import jax
 import numpy as np
-from zoo.api.vae_loading import load_vae
+from zoo.vae.loading import load_vae
 from zoo.checkpoint.source import open_source
 from zoo.configs.fields import parse_json
 

@@ -37,10 +37,10 @@ from zoo.checkpoint.source import Source
 from zoo.configs.fields import Fields
 from zoo.configs.vae import VAE_PRESETS, VaeConfig
 from zoo.errors import CheckpointError, InputError, NumericsError
-from zoo.families import autoencoder_kl
-from zoo.layers.group_norm import GroupNorm
-from zoo.layers.upsampling import upsample_by_phases, upsample_plainly
+from zoo.layers.conv import upsample_by_phases, upsample_plainly
+from zoo.layers.norms import GroupNorm
 from zoo.layers.weights import bind
+from zoo.vae import checkpoint
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -52,7 +52,7 @@ def test_a_photograph_encodes_and_decodes_as_in_diffusers(tmp_path, variant):
     latents = (from_torch(raw) - offset) * scale
     assert error(vae.encode(PIXELS), latents) < 1e-4
     assert error(vae.decode(latents), from_torch(reference.decode(raw).sample)) < 1e-4
-    assert autoencoder_kl.read_config(Fields(autoencoder_kl.write_config(vae.config))) == vae.config
+    assert checkpoint.read_config(Fields(checkpoint.write_config(vae.config))) == vae.config
 
 
 def test_raw_latents_are_those_of_the_bare_model(vae, reference):
@@ -74,7 +74,7 @@ def test_flux2_latents_are_packed_and_whitened_as_its_pipeline_does(flux2, tmp_p
         vae.decode(from_torch(posterior.mean))
     with pytest.raises(InputError, match="multiple of 4"):
         vae.encode(SMALL)
-    assert autoencoder_kl.read_config(Fields(autoencoder_kl.write_config(vae.config))) == vae.config
+    assert checkpoint.read_config(Fields(checkpoint.write_config(vae.config))) == vae.config
     vae.save(tmp_path)
     assert_same_tensors(load_file(tmp_path / WEIGHTS), load_file(folder / WEIGHTS))
 
@@ -190,7 +190,7 @@ def test_the_hub_decides_the_variant_unless_it_is_unreachable(tmp_path, monkeypa
 
     monkeypatch.setattr(Source, "remote_shapes", remote_shapes)
     (tmp_path / cached).touch()
-    assert f"{autoencoder_kl.weights_stem(Source('some/vae', tmp_path, 'some/vae'))}.safetensors" == chosen
+    assert f"{checkpoint.weights_stem(Source('some/vae', tmp_path, 'some/vae'))}.safetensors" == chosen
 
 
 def test_a_pipeline_gives_its_vae(folder, tmp_path, vae):
@@ -287,7 +287,7 @@ def test_running_out_of_memory_names_the_remedy(vae, monkeypatch):
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 GiB")
 
-    monkeypatch.setattr("zoo.api.vae.run", exhausted)
+    monkeypatch.setattr("zoo.vae.model.run", exhausted)
     for method, given in ((vae.decode, LATENTS), (vae.encode, PIXELS)):
         with pytest.raises(zoo.CapacityError, match="tile=64"):
             method(given)

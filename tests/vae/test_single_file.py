@@ -17,7 +17,7 @@ from tests.vae.support import LATENTS, PIXELS, WEIGHTS, assert_same_tensors
 from zoo.checkpoint import hub
 from zoo.configs.vae import VaeConfig
 from zoo.errors import CheckpointError, ConfigError
-from zoo.families import vae_file
+from zoo.vae import single_file
 
 GROUPS = {"norm_num_groups": 3}
 SCALED = GROUPS | {"scaling_factor": 0.18215}
@@ -26,7 +26,7 @@ SCALED = GROUPS | {"scaling_factor": 0.18215}
 def in_ldm_layout(reference, prefix=""):
     """The reference's tensors under the names that diffusers' own converter maps back to them."""
     state = {name: tensor for name, tensor in reference.state_dict().items() if not name.startswith("bn.")}
-    spell = vae_file._spelling({"decoder.up.0.block": (), "decoder.up.1.block": ()})
+    spell = single_file._spelling({"decoder.up.0.block": (), "decoder.up.1.block": ()})
     tensors = {spell(name): tensor[..., None, None] if tensor.ndim == 2 else tensor for name, tensor in state.items()}
     assert_same_tensors(convert_ldm_vae_checkpoint(tensors, reference.config), state)
     assert not any("resnets" in name for name in tensors)

@@ -9,7 +9,7 @@ from tests.support.compare import compilations
 from tests.support.compare import relative_error as error
 from tests.vae.support import LATENTS, SMALL, from_torch, to_torch, with_one
 from zoo.errors import InputError, NumericsError
-from zoo.models import vae_tiles
+from zoo.vae import tiles as vae_tiles
 
 # A smooth ramp, whose parts have very different statistics. With tile=6, 7 rows make bands of 4 and 3.
 RAMP = (np.linspace(-3, 3, 7)[:, None, None] + np.linspace(0, 1, 9)[:, None] + LATENTS / 10).astype(np.float32)

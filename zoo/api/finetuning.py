@@ -11,11 +11,11 @@ import numpy as np
 import optax
 
 from zoo.api.model import Model
-from zoo.api.options import check_names
 from zoo.errors import InputError, ZooError
 from zoo.generation.checks import require_decoder
+from zoo.generation.options import check_names
+from zoo.layers.modules import refuse_replacements
 from zoo.models.explicit import with_auto_axes
-from zoo.models.modules import refuse_replacements
 from zoo.training.adapter_files import CONFIG_FILE, open_adapter, read_adapter
 from zoo.training.dataset import Data, Dataset
 from zoo.training.lora import has_adapter, sites_of, updates_in
@@ -110,7 +110,7 @@ def _check_optimizer(optimizer: Any, recipe: dict[str, Any]) -> None:
 
 
 def _check_inputs_outside(model: Model, data: Data, folder: RunFolder) -> None:
-    files = [tensor.file for tensor in model.origin.tensors.values()] if model.origin else []
+    files = list(model.origin.stored_files()) if model.origin else []
     files += [folder.path / "adapter"] if _holds_adapter(model, folder.path / "adapter") else []
     for file in {*files, *([data] if isinstance(data, str | os.PathLike) else [])}:
         if folder.owns(file):

@@ -3,33 +3,35 @@
 import dataclasses
 import functools
 import math
+import numbers
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from zoo.api.loading import is_diffusers
-from zoo.api.memory import MemoryPlan
-from zoo.api.placement import Placement
-from zoo.api.remedies import remedies, spelled
 from zoo.api.request import Request
-from zoo.checkpoint.download import Download, pending_download
 from zoo.checkpoint.names import NameTable
-from zoo.checkpoint.shards import Listing, list_tensors
-from zoo.checkpoint.source import Source, open_file, open_source
+from zoo.checkpoint.reader import Listing, Reader, own_reader
+from zoo.checkpoint.shards import Download, SafetensorsReader, pending_download
+from zoo.checkpoint.source import open_file, open_source
 from zoo.checkpoint.tensors import read_header
-from zoo.configs.fields import Fields
+from zoo.configs.fields import Fields, parse_json
 from zoo.configs.overrides import apply_overrides
 from zoo.configs.quantization import read_fp8_format
-from zoo.errors import CheckpointError
-from zoo.families import autoencoder_kl, vae_file
+from zoo.errors import CheckpointError, InputError, MemoryPlanError
 from zoo.families.registry import read_config
 from zoo.layers.quantized import bytes_of, formats_in
 from zoo.layers.weights import dtype_of, shape_of
-from zoo.models.footprint import cache_bytes
+from zoo.memory.footprint import cache_bytes
+from zoo.memory.offload.options import Offload
+from zoo.memory.placement import Placement
+from zoo.memory.plan import MemoryPlan
+from zoo.memory.remedies import remedies, spelled
+from zoo.vae import checkpoint, single_file
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -96,20 +98,25 @@ def inspect(
     """Describe a checkpoint without fetching its weights. The arguments are those of `load`."""
     request = Request.of(dtype, **options)
     held_in = request.dtype
-    if file := open_file(model, revision=revision, subfolder=subfolder):
+    reader, source = own_reader(model, revision, subfolder), None
+    if reader is None and (file := open_file(model, revision=revision, subfolder=subfolder)):
         request.refuse_for_vae(file.name)
-        found = vae_file.describe({name: tensor.shape for name, tensor in read_header(file).items()}, overrides, file)
+        found = single_file.describe(
+            {name: tensor.shape for name, tensor in read_header(file).items()}, overrides, file
+        )
         return _report("AutoencoderKL", found.table, found.listing, None, held_in)
-    source = open_source(model, revision=revision, subfolder=subfolder, files=["config.json"])
-    values = source.read_json("config.json")
-    if is_diffusers(values):
+    if reader is None:
+        source = open_source(model, revision=revision, subfolder=subfolder, files=["config.json"])
+        reader = SafetensorsReader(source)
+    values = parse_json(reader.files()["config.json"], "config.json")
+    if source and is_diffusers(values):
         request.refuse_for_vae(source.name)
-        vae = autoencoder_kl.read_config(Fields(apply_overrides(values, overrides or {})))
-        listing, unlisted = _try_listing(source, autoencoder_kl.weights_stem(source))
-        return _report("AutoencoderKL", autoencoder_kl.name_table(vae, listing), listing, unlisted, held_in)
+        vae = checkpoint.read_config(Fields(apply_overrides(values, overrides or {})))
+        listing, unlisted = _try_listing(SafetensorsReader(source, checkpoint.weights_stem(source)))
+        return _report("AutoencoderKL", checkpoint.name_table(vae, listing), listing, unlisted, held_in)
     config = read_config(values, overrides)
-    listing, unlisted = _try_listing(source, "model")
-    request.check(config, source.name)
+    listing, unlisted = _try_listing(reader)
+    request.check(config, os.fspath(model))
     table = request.prefixes.name_table(config, listing, read_fp8_format(Fields(values)))
     report = _report(config.family, table, listing, unlisted, held_in)
     placement = request.placement(config, table)
@@ -125,14 +132,14 @@ def inspect(
         cache_bytes_per_token=two - one,
         plan=plan,
         placement=placement,
-        download=None if unlisted else pending_download(source, "model"),
+        download=None if unlisted or source is None else pending_download(source, "model"),
     )
 
 
-def _try_listing(source: Source, stem: str) -> tuple[Listing, str | None]:
+def _try_listing(reader: Reader) -> tuple[Listing, str | None]:
     """The sizes are worth showing even where the tensors cannot be listed."""
     try:
-        return list_tensors(source, stem), None
+        return reader.listing(will_read=False), None
     except CheckpointError as error:
         return {}, str(error)
 
@@ -154,3 +161,50 @@ def _report(family: str, table: NameTable, listing: Listing, unlisted: str | Non
         shapes_checked=None not in listing.values(),
         problems=(unlisted,) if unlisted else tuple(table.problems(listing)),
     )
+
+
+_ECONOMIES = ("int8", "int4", "offload")
+_OFFLOAD_ARGUMENTS = {"mesh", *(field.name for field in dataclasses.fields(Offload))}
+
+
+def choose(
+    models: Iterable[str | os.PathLike[str]], *, allow: Collection[str] = (), share: float = 1.0, **options: Any
+) -> dict[str, Any]:
+    """The arguments of `load` for the first of `models` that fits the memory and the disk. No weight is fetched.
+
+    Args:
+        allow: What may be done to make a model fit before the next is tried: "int8", "int4" and "offload".
+        share: The part of the free device memory to plan with. Leave the rest for training or a second model.
+        options: Arguments of `inspect`, such as `context`, `batch` and `dtype`. The result has them too.
+    """
+    candidates = [] if isinstance(models, str) or not isinstance(models, Iterable) else list(models)
+    if not candidates:
+        raise InputError(f"choose takes a list of hub ids or folders, the most wanted first, not {models!r}")
+    if not isinstance(allow, list | tuple | set | frozenset) or any(name not in _ECONOMIES for name in allow):
+        raise InputError(f"allow must be a list of any of {', '.join(_ECONOMIES)}, not {allow!r}")
+    if not isinstance(share, numbers.Real) or not 0 < float(share) <= 1:
+        raise InputError(f"share must be above 0 and at most 1, not {share!r}")
+    refusals = []
+    for model in candidates:
+        report = inspect(model, **options)
+        if report.plan is None or report.placement is None:
+            raise InputError(f"choose plans for language models, and {model} is a VAE")
+        plan = dataclasses.replace(report.plan, available=int(share * report.plan.available))
+        if report.download is not None and not report.download.fits:
+            refusals.append(f"{model} needs a download of {report.download}")
+        elif (changes := _least_change(report.placement, plan, allow)) is None:
+            refusals.append(f"{model} needs {str(plan).splitlines()[0]}")
+        else:
+            return {"model": model, **options, **changes}
+    raise MemoryPlanError("\n  ".join(["none of these models fits:", *refusals]))
+
+
+def _least_change(placement: Placement, plan: MemoryPlan, allow: Collection[str]) -> dict[str, Any] | None:
+    if plan.fits:
+        return {}
+
+    def allowed(name: str, value: Any) -> bool:
+        return value in allow if name == "quantize" else name in _OFFLOAD_ARGUMENTS and "offload" in allow
+
+    found = remedies(placement, plan)
+    return next((changes for changes in found if all(allowed(*change) for change in changes.items())), None)

@@ -1,95 +1,65 @@
-"""A model's calls for many rows."""
+"""Setting a job up for a model: its rows, its slots, and what its output is known by."""
 
 import dataclasses
 import functools
 import numbers
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 
-from zoo.api.memory import MemoryPlan
-from zoo.api.options import split_options
 from zoo.arguments import whole_number
 from zoo.checkpoint.source import unread_files
 from zoo.errors import InputError, MemoryPlanError
+from zoo.generation.options import split_options
 from zoo.generation.row import RowMaker
 from zoo.generation.scheduler import largest_group
 from zoo.inputs.processor import Processor
 from zoo.jobs.answering import Answerer
-from zoo.jobs.job import Job, answer_rows
+from zoo.jobs.job import Job, Summary, answer_rows
 from zoo.jobs.jsonl import rows_in
 from zoo.jobs.manifest import Manifest, describe_settings
 from zoo.jobs.media import JobProcessor, MediaFiles
 from zoo.jobs.outputs import output_at
 from zoo.jobs.rows import REQUEST_KEYS, Record, Task, read_tasks
-from zoo.jobs.summary import Summary
-from zoo.models.explicit import steps_with_auto_axes, with_auto_axes
+from zoo.memory.plan import MemoryPlan
+from zoo.models.explicit import steps_with_auto_axes
 from zoo.models.fingerprint import bit_sum_fingerprint, digest, fingerprint, format_1_repr
 from zoo.progress import progress_bar
 
 Location = str | os.PathLike[str]
 
 
-class RunsJobs:
-    """The part of `Model` that batches continuously.
+def run_job(
+    model: Any,
+    rows: Any,
+    output: Any,
+    share: tuple[Any, Any],
+    retry_errors: bool,
+    save_every: float,
+    progress: bool | None,
+    carry: Any,
+    options: Mapping[str, Any],
+) -> Summary:
+    index, count = _host_share(*share)
+    if not isinstance(save_every, numbers.Real) or not float(save_every) >= 0:
+        raise InputError(f"save_every must be a number of seconds, 0 or more, not {save_every!r}")
+    if not isinstance(output, str | os.PathLike) or not os.fspath(output):
+        raise InputError(f"output must be a path or a URL, not {output!r}")
+    tasks = _tasks(rows, carry)
+    answerer, stored = _answerer(model, rows, **options), output_at(os.fspath(output), shared=count > 1)
+    with progress_bar("Rows", progress, unit="row") as bar:
+        if not bar.disable:
+            bar.reset(_row_count(rows))
+        job = Job(answerer, stored, bar, index, count, retry_errors, save_every)
+        return job.run(tasks, _manifest(model, answerer))
 
-    `rows` is the path or URL of a JSON Lines file, a table, or any iterable of dicts with "id", "prompt" or "messages",
-    "images" and the other fields of docs/batch.md.
-    """
 
-    def generate_rows(
-        self: Any, rows: Location | Iterable[Any], *, carry: str | Sequence[str] | None = None, **options: Any
-    ) -> Iterator[Record]:
-        """Yields a record for each row as it ends, with "text" and "finish_reason" or else with "error".
-
-        The options are those of `generate`, with `seed` 0 by default, and:
-            carry: Fields that are only copied to the records, although they have the name of an option.
-            slots: The most rows to decode at once. By default as many as the memory plan allows.
-            system: A system message for the rows that have none.
-            media_root: Where relative paths start. By default the file's folder, or else the current one.
-            allow_urls: Whether to fetch http(s) URLs that rows name.
-        """
-        tasks = _tasks(rows, carry)
-        return steps_with_auto_axes(answer_rows(_answerer(self, rows, **options), tasks))
-
-    @with_auto_axes
-    def run_job(
-        self: Any,
-        rows: Location | Iterable[Any],
-        output: Location,
-        *,
-        host_index: int | None = None,
-        host_count: int | None = None,
-        retry_errors: bool = False,
-        save_every: float = 30.0,
-        progress: bool | None = None,
-        carry: str | Sequence[str] | None = None,
-        **options: Any,
-    ) -> Summary:
-        """As `generate_rows`, storing the records. The same call resumes a job that was stopped.
-
-        Args:
-            output: A local file; or a folder of parts, if it is a URL or a folder or there are several hosts.
-            host_index, host_count: This host's share of the rows. By default JAX's process index and count.
-            retry_errors: Try again the rows that have an error record.
-            save_every: Seconds between parts, or between flushes of the file to its disk.
-            progress: Whether to show a progress bar. By default terminals and notebooks get one.
-        """
-        index, count = _host_share(host_index, host_count)
-        if not isinstance(save_every, numbers.Real) or not float(save_every) >= 0:
-            raise InputError(f"save_every must be a number of seconds, 0 or more, not {save_every!r}")
-        if not isinstance(output, str | os.PathLike) or not os.fspath(output):
-            raise InputError(f"output must be a path or a URL, not {output!r}")
-        tasks = _tasks(rows, carry)
-        answerer, stored = _answerer(self, rows, **options), output_at(os.fspath(output), shared=count > 1)
-        with progress_bar("Rows", progress, unit="row") as bar:
-            if not bar.disable:
-                bar.reset(_row_count(rows))
-            job = Job(answerer, stored, bar, index, count, retry_errors, save_every)
-            return job.run(tasks, _manifest(self, answerer))
+def generate_rows(model: Any, rows: Any, carry: Any, options: Mapping[str, Any]) -> Iterator[Record]:
+    tasks = _tasks(rows, carry)
+    return steps_with_auto_axes(answer_rows(_answerer(model, rows, **options), tasks))
 
 
 def _answerer(
@@ -186,5 +156,5 @@ def _processor_digests(processor: Processor) -> dict[str, Any]:
     return {
         "tokenizer": tokenizer and digest(*(files[name] for name in sorted(files.keys() - unread_files(files)))),
         "chat template": template and fingerprint([template.sources, template.tokens]),
-        "media settings": sight and fingerprint([sight.images, sight.videos, sight.video_markers]),
+        "media settings": sight and fingerprint(sight),
     }

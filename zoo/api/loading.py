@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -10,18 +10,19 @@ from jax.typing import DTypeLike
 from zoo.api.model import Model
 from zoo.api.opening import open_checkpoint
 from zoo.api.request import Request
-from zoo.api.vae_loading import load_vae, random_vae
+from zoo.checkpoint.reader import own_reader
+from zoo.checkpoint.shards import SafetensorsReader
 from zoo.checkpoint.source import open_file, open_source
-from zoo.configs.fields import parse_json
 from zoo.configs.model import ModelConfig
 from zoo.configs.presets import PRESETS
 from zoo.configs.vae import VAE_PRESETS, VaeConfig
 from zoo.errors import InputError
-from zoo.families.registry import default_sight
+from zoo.families.registry import read_sight
 from zoo.generation.settings import Settings, check_setting
 from zoo.inputs.processor import Processor
+from zoo.language_model import random_params
 from zoo.models.explicit import with_auto_axes
-from zoo.models.weights import random_params
+from zoo.vae.loading import load_vae, random_vae
 
 
 @with_auto_axes
@@ -30,7 +31,7 @@ def load(
     *,
     dtype: DTypeLike | None = None,
     mesh: Mesh | str | None = None,
-    quantize: Literal["int8", "int4"] | None = None,
+    quantize: str | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -44,7 +45,7 @@ def load(
         dtype: "float32", "bfloat16" or "float16". The default suits the device.
         mesh: A `Mesh`, sizes such as "data=2,expert=4", "local" for this host's devices, or "single". By default
             a model is spread over every device.
-        quantize: Hold the decoder's matrices in 8 or 4 bits.
+        quantize: "int8", "int4" or the kind of another `WeightFormat`, to hold the decoder's matrices in fewer bits.
         overrides: Keys of config.json to change, such as {"rope_scaling": {"rope_type": "yarn", "factor": 4}}.
         check_memory: Refuse a model whose memory plan does not fit, before any weight is read.
         progress: Whether to show a progress bar. By default terminals and notebooks get one.
@@ -59,16 +60,17 @@ def load(
             context, batch, pixels: The workload that the memory plan is for. They limit nothing.
     """
     request = Request.of(dtype, mesh, quantize=quantize, **options)
-    if file := open_file(model, revision=revision, subfolder=subfolder):
+    reader = own_reader(model, revision, subfolder)
+    if reader is None and (file := open_file(model, revision=revision, subfolder=subfolder)):
         request.refuse_for_vae(file.name)
         return load_vae(file, {}, overrides or {}, dtype=dtype, mesh=request.vae_mesh, progress=progress)
-    source = open_source(model, revision=revision, subfolder=subfolder, text_only=request.only == "text")
-    files = source.small_files()
-    values = parse_json(files["config.json"], "config.json")
-    if is_diffusers(values):
-        request.refuse_for_vae(source.name)
-        return load_vae(source, values, overrides or {}, dtype=dtype, mesh=request.vae_mesh, progress=progress)
-    opened = open_checkpoint(source, files, overrides, request, check_memory=check_memory)
+    if reader is None:
+        source = open_source(model, revision=revision, subfolder=subfolder, text_only=request.only == "text")
+        if is_diffusers(values := source.read_json("config.json")):
+            request.refuse_for_vae(source.name)
+            return load_vae(source, values, overrides or {}, dtype=dtype, mesh=request.vae_mesh, progress=progress)
+        reader = SafetensorsReader(source)
+    opened = open_checkpoint(os.fspath(model), reader, reader.files(), overrides, request, check_memory=check_memory)
     return opened.model(opened.placement.read(opened.origin.tensors, progress))
 
 
@@ -78,7 +80,7 @@ def random(
     *,
     dtype: DTypeLike | None = None,
     mesh: Mesh | str | None = None,
-    quantize: Literal["int8", "int4"] | None = None,
+    quantize: str | None = None,
     seed: int = 0,
 ) -> Any:
     """A preset or a config with random weights, made on the device. It has no tokenizer, so give it token ids."""
@@ -92,7 +94,7 @@ def random(
     if not isinstance(config, ModelConfig):
         raise InputError(f"{model!r} is neither a config nor a preset; the presets are {', '.join(presets)}")
     params = random_params(config, seed, request.dtype, request.quantize, request.mesh_for(config))
-    return Model(config, params, request.dtype, Processor(config, sight=default_sight(config)), Settings(), None)
+    return Model(config, params, request.dtype, Processor(config, sight=read_sight(config, {})), Settings(), None)
 
 
 def is_diffusers(values: Mapping[str, Any]) -> bool:

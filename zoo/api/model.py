@@ -1,56 +1,85 @@
 """The language model that users hold."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from zoo.api.adapters import TakesAdapters
-from zoo.api.backbone import TakesEmbeddings
-from zoo.api.conversation import Conversation
-from zoo.api.dtypes import resolve_dtype
-from zoo.api.jobs import RunsJobs
-from zoo.api.options import prompt_options, split_options
-from zoo.api.research import LooksInside
-from zoo.api.residence import KnowsItsMemory
-from zoo.api.saving import origin_of
-from zoo.api.sight import SeesMedia
+from zoo.api import jobs
+from zoo.api.jobs import Location
+from zoo.api.saving import origin_of, savable_params, weight_layouts
 from zoo.api.summaries import model_card, weight_totals
 from zoo.arguments import whole_number
 from zoo.checkpoint.origin import Origin
+from zoo.checkpoint.source import TEMPLATE_FILES
 from zoo.checkpoint.together import write_together
 from zoo.checkpoint.write import write_checkpoint
 from zoo.configs.model import ModelConfig
 from zoo.display import byte_size
+from zoo.encoders.encoder import encode
 from zoo.errors import InputError
-from zoo.generation import steps
-from zoo.generation.checks import check_cache, check_overflow, require_decoder
+from zoo.generation import embedded, scoring, steps
+from zoo.generation.checks import (
+    as_vectors,
+    check_cache,
+    check_overflow,
+    checked_columns,
+    checked_mask,
+    require_decoder,
+)
+from zoo.generation.conversation import Conversation
 from zoo.generation.engine import Engine
+from zoo.generation.options import prompt_options, split_options
 from zoo.generation.reply import Reply
 from zoo.generation.run import Run, row_keys
+from zoo.generation.scoring import Score, continuation_ids
+from zoo.generation.session import DecodeSession, SessionSetup
 from zoo.generation.settings import Settings
 from zoo.generation.stream import Stream
 from zoo.inputs.batch import Inputs, as_token_ids, check_token_ids, is_traced
 from zoo.inputs.cells import from_cell, is_table
-from zoo.inputs.processor import Processor, check_context
+from zoo.inputs.chat import read_chat_template
+from zoo.inputs.messages import MediaPart
+from zoo.inputs.processor import Processor, PromptOptions, check_context
+from zoo.inputs.prompt import Piece
 from zoo.inputs.tokenizer import Tokenizer
+from zoo.jobs.job import Summary
+from zoo.jobs.rows import Record
+from zoo.language_model import from_language_module, language_module
+from zoo.layers.modules import UNSAVABLE, refuse_replacements
 from zoo.layers.weights import Params
+from zoo.memory.offload.cached import CacheCounts, CachedExperts
+from zoo.memory.offload.options import Offload
+from zoo.memory.plan import MemoryPlan, WeightSizes, Workload
+from zoo.models import decoder
 from zoo.models.cache import Cache, empty_cache
+from zoo.models.dtypes import resolve_dtype
 from zoo.models.explicit import steps_with_auto_axes, with_auto_axes
-from zoo.models.modules import UNSAVABLE, from_language_module, language_module, refuse_replacements
-from zoo.models.placing import onto_mesh
+from zoo.models.offloaded import offloaded_experts
+from zoo.models.placing import mesh_of_params, onto_mesh
+from zoo.models.probe import column_positions
 from zoo.models.programs import ProgramCache
-from zoo.offload.options import Offload
+from zoo.probing.plan import Plan, Values
+from zoo.probing.positions import Extent
+from zoo.probing.requests import as_edits, as_records
+from zoo.probing.values import Value, values_of
+from zoo.pruning import ExpertUse, measure_use, pruned
+from zoo.training import lora
+from zoo.training.adapter_files import open_adapter, read_adapter, write_adapter
 from zoo.training.lora import has_adapter
+from zoo.training.recipe import checked_number
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside, TakesAdapters):
+class Model:
     """Made by `zoo.load` or `zoo.random`. It holds no conversation state, so threads may share it.
 
     Methods that take `params` first are pure, and work inside a caller's `jit`, `scan`, `vmap` and `grad`.
@@ -66,6 +95,8 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside, T
     programs: ProgramCache = dataclasses.field(default_factory=ProgramCache)
     offload: Offload = dataclasses.field(default_factory=Offload)
 
+    # What it is
+
     def __post_init__(self) -> None:
         if self.processor.config != self.config:
             object.__setattr__(self, "processor", dataclasses.replace(self.processor, config=self.config))
@@ -77,6 +108,24 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside, T
     @property
     def stop_token_ids(self) -> tuple[int, ...]:
         return tuple(self.defaults.eos_token_ids)
+
+    @property
+    def lm_head_token_ids(self) -> tuple[int, ...] | None:
+        """The token that each logit stands for, or None if the head covers the vocabulary in order."""
+        return self.config.decoder.head_token_ids
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return mesh_of_params(self.params)
+
+    def __repr__(self) -> str:
+        count, types, size = weight_totals(self)
+        return f"Model({self.config.family}, {count:,} parameters, {types}, {byte_size(size)})"
+
+    def _repr_html_(self) -> str:
+        return model_card(self)
+
+    # Generating
 
     @with_auto_axes
     def generate(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Reply:
@@ -133,6 +182,81 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside, T
         opening = [] if system is None else [{"role": "system", "content": system}]
         return Conversation(self._engine, self.processor, self.defaults, [*opening, *messages], options)
 
+    def generate_rows(
+        self, rows: Location | Iterable[Any], *, carry: str | Sequence[str] | None = None, **options: Any
+    ) -> Iterator[Record]:
+        """Yields a record for each row as it ends, with "text" and "finish_reason" or else with "error".
+
+        `rows` is the path or URL of a JSON Lines file, a table, or any iterable of dicts with "id", "prompt" or
+        "messages", "images" and the other fields of docs/batch.md.
+
+        The options are those of `generate`, with `seed` 0 by default, and:
+            carry: Fields that are only copied to the records, although they have the name of an option.
+            slots: The most rows to decode at once. By default as many as the memory plan allows.
+            system: A system message for the rows that have none.
+            media_root: Where relative paths start. By default the file's folder, or else the current one.
+            allow_urls: Whether to fetch http(s) URLs that rows name.
+        """
+        return jobs.generate_rows(self, rows, carry, options)
+
+    @with_auto_axes
+    def run_job(
+        self,
+        rows: Location | Iterable[Any],
+        output: Location,
+        *,
+        host_index: int | None = None,
+        host_count: int | None = None,
+        retry_errors: bool = False,
+        save_every: float = 30.0,
+        progress: bool | None = None,
+        carry: str | Sequence[str] | None = None,
+        **options: Any,
+    ) -> Summary:
+        """As `generate_rows`, storing the records. The same call resumes a job that was stopped.
+
+        Args:
+            output: A local file; or a folder of parts, if it is a URL or a folder or there are several hosts.
+            host_index, host_count: This host's share of the rows. By default JAX's process index and count.
+            retry_errors: Try again the rows that have an error record.
+            save_every: Seconds between parts, or between flushes of the file to its disk.
+            progress: Whether to show a progress bar. By default terminals and notebooks get one.
+        """
+        return jobs.run_job(
+            self, rows, output, (host_index, host_count), retry_errors, save_every, progress, carry, options
+        )
+
+    @with_auto_axes
+    def score(
+        self,
+        prompt: Any,
+        continuations: Iterable[Any],
+        *,
+        images: Any = None,
+        videos: Any = None,
+        edit: Any = None,
+        batch_size: int = 8,
+        **options: Any,
+    ) -> list[Score]:
+        """The log-probabilities of each continuation, a string or token ids, as the reply to one prompt.
+
+        A string is tokenised by itself, and no end token is added. The options are `PromptOptions`.
+        """
+        engine, rendering = self._engine, prompt_options(options)
+        if isinstance(continuations, str | Mapping) or not isinstance(continuations, Iterable):
+            raise InputError("score takes a list of continuations, each a string or token ids")
+        given = [continuation_ids(self, *item, rendering.control_tokens) for item in enumerate(continuations)]
+        if not given:
+            return []
+        row = self.processor.prepare(prompt, rendering, images=images, videos=videos)
+        total = len(row) + max(map(len, given))
+        check_context(total, self.config.decoder.context_length)
+        extent = Extent(np.array([len(row)]), np.array([total]), total, np.arange(1), 1)
+        plan = Plan(self.config, self.dtype, extent, (), as_edits(edit), has_pictures=bool(row.pictures))
+        return scoring.score(engine, row, given, plan.probe({}), whole_number("batch_size", batch_size))
+
+    # The pure steps
+
     def prepare(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Inputs:
         """A batch of one prompt, for `logits` and `prefill`. The options are `PromptOptions`."""
         return Inputs.from_prompts(
@@ -154,7 +278,7 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside, T
         if not is_traced(inputs.valid):
             check_context(np.asarray(inputs.valid).sum(axis=1).max(), self.config.decoder.context_length)
         if positions is not None:
-            positions = _checked_columns(positions, batch, length)
+            positions = checked_columns(positions, batch, length)
         return check_overflow("logits", steps.logits(self.config, params, inputs, positions), self.dtype)
 
     @with_auto_axes
@@ -192,6 +316,168 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside, T
         logits, cache = steps.run_decode_step(self.config, params, cache, token_ids, donate=donate)
         return check_overflow("logits", logits, self.dtype, cache), cache
 
+    # The decoder alone, driven by embeddings
+
+    @with_auto_axes
+    def token_embedding(self, params: Params, token_ids: Any) -> jax.Array:
+        """Ids [...] -> their rows of the embedding, [..., width]."""
+        require_decoder(params)
+        token_ids = as_token_ids(token_ids)
+        if not token_ids.size:
+            raise InputError("token_embedding needs at least one token id")
+        check_token_ids(token_ids, self.config.decoder.vocab_size)
+        return decoder.embed(self.config.decoder, params["decoder"], token_ids)
+
+    @with_auto_axes
+    def forward_embeddings(
+        self,
+        params: Params,
+        embeddings: Any,
+        *,
+        cache: Cache | None = None,
+        valid: Any = None,
+        donate: bool = False,
+        round_bf16_activations: bool = False,
+    ) -> tuple[jax.Array, Cache | None]:
+        """[batch, length, width] -> the same after the final norm, and the cache with these positions appended.
+
+        Args:
+            cache: From `init_cache` or an earlier step. Without one, the pass starts from nothing and keeps nothing.
+            valid: [batch, length], marking the real positions. Padding may lie anywhere; its results mean nothing.
+            donate: Reuse the memory of the cache passed in, which may then not be used again.
+            round_bf16_activations: In a float32 model, round activations to bfloat16's precision.
+        """
+        require_decoder(params)
+        config, rounding = self.config.decoder, self._checked_rounding(round_bf16_activations)
+        embeddings = as_vectors("embeddings", embeddings, ("batch", "length"), config.width, self.dtype)
+        valid = checked_mask(valid, embeddings.shape[:2])
+        if cache is not None:
+            check_cache(config, cache, valid)
+        elif not is_traced(valid):
+            check_context(valid.sum(axis=1).max(), config.context_length)
+        hidden, cache = embedded.forward(
+            config, params["decoder"], embeddings, valid, cache, self.programs, donate=donate, rounding=rounding
+        )
+        return check_overflow("hidden states", hidden, self.dtype, cache), cache
+
+    @with_auto_axes
+    def lm_head(self, params: Params, hidden: Any) -> jax.Array:
+        """Hidden states [..., width] -> float32 logits [..., vocab], or one for each of `lm_head_token_ids`."""
+        require_decoder(params)
+        hidden = as_vectors("hidden states", hidden, None, self.config.decoder.width, self.dtype)
+        return check_overflow("logits", decoder.head(self.config.decoder, params["decoder"], hidden), self.dtype)
+
+    def create_decode_session(
+        self,
+        *,
+        capacity: int = 2048,
+        cache_dtype: DTypeLike | None = None,
+        cache_buckets: Iterable[int] = (),
+        round_bf16_activations: bool = False,
+    ) -> DecodeSession:
+        """An empty session for one sequence of at most `capacity` positions.
+
+        Args:
+            cache_dtype: The type of stored keys and values. By default the model's.
+            cache_buckets: Smaller sizes that the cache passes through as it fills. Each compiles its own step.
+            round_bf16_activations: As in `forward_embeddings`.
+        """
+        require_decoder(self.params)
+        capacity = whole_number("capacity", capacity)
+        if not isinstance(cache_buckets, Iterable):
+            raise InputError(f"cache_buckets must be a list of sizes, not {cache_buckets!r}")
+        sizes = {min(whole_number("each of cache_buckets", size), capacity) for size in cache_buckets}
+        setup = SessionSetup(
+            config=self.config.decoder,
+            params=self.params["decoder"],
+            programs=self.programs,
+            dtype=self.dtype,
+            cache_dtype=self.dtype if cache_dtype is None else resolve_dtype(cache_dtype),
+            buckets=tuple(sorted({*sizes, capacity})),
+            rounding=self._checked_rounding(round_bf16_activations),
+        )
+        return DecodeSession(setup)
+
+    # The encoder alone
+
+    @with_auto_axes
+    def encode_image(self, image: Any, **options: Any) -> jax.Array:
+        """The features that the decoder would see, [tokens, decoder width]. The options are an image's budgets."""
+        return jnp.concatenate(self._features(MediaPart("image", image, options)))
+
+    @with_auto_axes
+    def encode_video(self, video: Any, **options: Any) -> jax.Array:
+        """As `encode_image` for each group of frames, [groups, tokens, decoder width]."""
+        return jnp.stack(self._features(MediaPart("video", video, options)))
+
+    def prepare_image(self, image: Any, **options: Any) -> Piece:
+        """For `encode_image_fn`: the picture's patches, or a list of its tiles."""
+        pieces, _ = self._pieces(MediaPart("image", image, options))
+        return pieces[0] if len(pieces) == 1 else pieces
+
+    def prepare_video(self, video: Any, **options: Any) -> list[Piece]:
+        return self._pieces(MediaPart("video", video, options))[0]
+
+    @with_auto_axes
+    def encode_image_fn(self, params: Params, patches: Piece) -> jax.Array:
+        """The pure form of `encode_image`, from `prepare_image` or one group of `prepare_video`.
+
+        Its shape depends only on the bucket: [bucket tokens, decoder width], the picture's tokens and then zeros.
+        """
+        if self.config.vision is None or "tower" not in params:
+            raise InputError(f"this {self.config.family} model has no vision tower")
+        pieces = patches if isinstance(patches, list) else [patches]
+        features = jnp.concatenate([encode(self.config.vision, params["tower"], piece)[0] for piece in pieces])
+        return check_overflow("image features", features, self.dtype)
+
+    # Looking inside
+
+    @property
+    def named_values(self) -> dict[str, Value]:
+        """What can be recorded or edited, with the layers that have it and its shape for one token."""
+        return values_of(self.config, self.dtype)
+
+    def probe(self, inputs: Any, record: Any = "logits", *, edit: Any = None) -> Values:
+        """One pass over `Inputs` or token ids [batch, length].
+
+        Args:
+            record: A name in `named_values`, a `zoo.Record`, or a list of either.
+            edit: A `zoo.Edit` or a list of them, which apply in order.
+
+        Returns:
+            `values[name][layer]`, or `values[name]` for a value without layers: [batch, positions, ...].
+            By default the positions are the input's columns, with zeros for padding.
+        """
+        return self.probe_fn(self.params, inputs, record, edit=edit)
+
+    @with_auto_axes
+    def probe_fn(self, params: Params, inputs: Any, record: Any = "logits", *, edit: Any = None) -> Values:
+        """The pure form of `probe`. Gradients reach `params`, and whatever an edit closes over."""
+        inputs, records = self._checked_inputs(params, inputs), as_records(record)
+        if not records:
+            raise InputError("probe needs at least one value to record")
+        xp = jnp if is_traced(inputs.valid) else np
+        valid, (batch, length) = xp.asarray(inputs.valid), inputs.valid.shape
+        counts, columns = valid.sum(axis=1), column_positions(valid)
+        if xp is np:
+            check_context(counts.max(), self.config.decoder.context_length)
+        extent = Extent(counts, counts, length, np.arange(batch), batch)
+        plan = Plan(self.config, self.dtype, extent, records, as_edits(edit), has_pictures=bool(inputs.pictures))
+        wanted = {r.name: columns if r.positions is None else extent.wanted(r.name, r.positions) for r in records}
+        recorded = steps.forward(self.config, params, inputs, plan.probe(wanted)).recorded
+        real = {name: (listed >= 0) & (listed < counts[:, None]) for name, listed in wanted.items()}
+        return plan.results(params, recorded, real)
+
+    @with_auto_axes
+    def expert_use(self, data: Iterable[Any], **options: Any) -> ExpertUse:
+        """How much each expert serves `data`: prompts as `prepare` takes them, with its options, or `Inputs`."""
+        return measure_use(self, data, options)
+
+    @with_auto_axes
+    def prune_experts(self, kept: Mapping[int, Any]) -> Any:
+        """The model with only the experts `kept[layer]`, numbered in that order. Other layers keep all of theirs."""
+        return pruned(self, kept)
+
     def module(self) -> Any:
         """An ordinary Flax module that shares this model's arrays. `module(token_ids or inputs)` gives the logits."""
         return language_module(self.config, self.params)
@@ -200,6 +486,75 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside, T
         """The model that `module` now is, after training it or replacing parts of it. This one stays as it was."""
         config, params = from_language_module(self.config, module)
         return dataclasses.replace(self, config=config, params=onto_mesh(params, self.mesh))
+
+    # LoRA. The models that these return share this one's base weights
+
+    @with_auto_axes
+    def with_lora(
+        self, rank: int = 8, *, alpha: float | None = None, targets: str | Sequence[str] = "all-linear", seed: int = 0
+    ) -> "Model":
+        """This model with a new adapter, which changes nothing until it is trained.
+
+        Args:
+            alpha: Updates are scaled by alpha / rank. By default twice the rank.
+            targets: Patterns over transformers' names of projections, such as "q_proj", "experts" or "visual".
+                "all-linear" is every projection in the decoder's layers but the routed experts.
+        """
+        rank = int(checked_number("rank", rank, whole=True))
+        alpha = 2 * rank if alpha is None else checked_number("alpha", alpha)
+        seed = int(checked_number("seed", seed, whole=True, positive=False))
+        sites = lora.sites_of(self.config, self.params)
+        return self._with(lora.attach(self.params, sites, lora.new_updates(sites, targets, rank, alpha, seed)))
+
+    @with_auto_axes
+    def with_adapter(
+        self, adapter: str | os.PathLike[str], *, revision: str | None = None, subfolder: str | None = None
+    ) -> "Model":
+        """This model with an adapter in PEFT's format, from a folder or the hub."""
+        sites = lora.sites_of(self.config, self.params)
+        source = open_adapter(adapter, revision=revision, subfolder=subfolder)
+        updates = read_adapter(
+            source, sites, functools.partial(lora.is_base_weight, self.config, self.params, self.origin)
+        )
+        trained_with, own = read_chat_template(source.small_files(TEMPLATE_FILES[:1])), self.processor.template
+        if trained_with and trained_with.sources[0].strip() != (own and own.sources[0].strip()):
+            warnings.warn(
+                f"the adapter {source.name} comes with another {TEMPLATE_FILES[0]}, but the model keeps its own; "
+                "to use that one, put it in a copy of the model's folder",
+                stacklevel=3,
+            )
+        return self._with(lora.attach(self.params, sites, updates))
+
+    @with_auto_axes
+    def save_adapter(
+        self, folder: str | os.PathLike[str], *, base_model: str | None = None, overwrite: bool = False
+    ) -> None:
+        """Write the adapter alone, in PEFT's format. `base_model` tells other tools what to load under it."""
+        sites = self._adapted_sites()
+        write_adapter(folder, sites, lora.updates_in(self.params, sites), base_model=base_model, overwrite=overwrite)
+
+    @with_auto_axes
+    def merged(self) -> "Model":
+        """This model with its adapter added into its weights, none of which is then quantised."""
+        self._adapted_sites()
+        return self._with(lora.merge(self.params))
+
+    # Memory and saving
+
+    def plan(self, *, context: int | None = None, batch: int = 1, pixels: int | None = None) -> MemoryPlan:
+        """What `batch` rows of `context` tokens need, with pictures of at most `pixels`, against what is free now."""
+        holding = WeightSizes.of(self.config, self.dtype, weight_layouts(self), self.offload)
+        return MemoryPlan.make(holding, Workload.of(self.config, context, batch, pixels), loaded=True)
+
+    def expert_cache_counts(self) -> CacheCounts:
+        """Hits and misses of each layer's expert cache since it was last cleared. Empty without `disk_experts`."""
+        caches = self._expert_caches()
+        return CacheCounts(*({i: getattr(cache, kind) for i, cache in caches.items()} for kind in ("hits", "misses")))
+
+    def clear_expert_cache(self) -> None:
+        """Empty the expert caches, and zero their counts."""
+        for cache in self._expert_caches().values():
+            cache.clear()
 
     @with_auto_axes
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False, progress: bool | None = None) -> None:
@@ -212,14 +567,35 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside, T
                 "this model has an adapter; use save_adapter for that alone, or merged().save for the whole"
             )
         write = write_together if self.mesh is not None and self.mesh.is_multi_process else write_checkpoint
-        write(folder, origin_of(self), self._savable_params(), overwrite=overwrite, progress=progress)
+        write(folder, origin_of(self), savable_params(self), overwrite=overwrite, progress=progress)
 
-    def __repr__(self) -> str:
-        count, types, size = weight_totals(self)
-        return f"Model({self.config.family}, {count:,} parameters, {types}, {byte_size(size)})"
+    def _pieces(self, part: MediaPart) -> tuple[list[Piece], int]:
+        """And the tokens of each."""
+        clip, sight = self.processor.load_clip(part, PromptOptions()), self.processor.sight
+        assert sight is not None
+        pieces = sight.cut(self.config, clip)
+        return pieces, sight.token_count(self.config, clip) // len(pieces)
 
-    def _repr_html_(self) -> str:
-        return model_card(self)
+    def _features(self, part: MediaPart) -> list[jax.Array]:
+        pieces, tokens = self._pieces(part)
+        return [self.encode_image_fn(self.params, piece)[:tokens] for piece in pieces]
+
+    def _checked_rounding(self, wanted: bool) -> bool:
+        if wanted and self.dtype != jnp.float32:
+            raise InputError(f'round_bf16_activations needs a model with dtype="float32", not {self.dtype.name}')
+        return bool(wanted)
+
+    def _expert_caches(self) -> dict[int, CachedExperts]:
+        found = offloaded_experts(self.params.get("decoder", {}))
+        return {index: experts for index, experts in found.items() if isinstance(experts, CachedExperts)}
+
+    def _adapted_sites(self) -> dict[str, lora.Site]:
+        if not lora.has_adapter(self.params):
+            raise InputError("this model has no adapter; with_lora and with_adapter return one that has")
+        return lora.sites_of(self.config, self.params)
+
+    def _with(self, params: Params) -> Any:
+        return dataclasses.replace(self, params=params)
 
     @property
     def _engine(self) -> Engine:
@@ -246,12 +622,3 @@ class Model(SeesMedia, TakesEmbeddings, KnowsItsMemory, RunsJobs, LooksInside, T
             raise InputError(f"these inputs have pictures, but this {self.config.family} model has no vision tower")
         check_token_ids(inputs.token_ids, self.config.decoder.vocab_size, inputs.valid)
         return inputs
-
-
-def _checked_columns(positions: Any, batch: int, length: int) -> Any:
-    columns = jnp.atleast_1d(jnp.asarray(positions)) if is_traced(positions) else np.atleast_1d(positions)
-    if not jnp.issubdtype(columns.dtype, jnp.integer) or columns.shape[:-1] not in ((), (batch,)):
-        raise InputError(f"positions must be integers, [n] or [{batch}, n], not {columns.dtype} {list(columns.shape)}")
-    if not is_traced(columns) and (outside := columns[(columns < -length) | (columns >= length)]).size:
-        raise InputError(f"position {outside[0]} is outside an input of {length} tokens")
-    return columns

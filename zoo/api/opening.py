@@ -8,17 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from zoo.api.head import with_head_rows
 from zoo.api.model import Model
-from zoo.api.placement import Placement
-from zoo.api.remedies import check_fit
 from zoo.api.request import PARTS, Request
 from zoo.checkpoint.formats import as_unquantized
 from zoo.checkpoint.names import NameTable
 from zoo.checkpoint.origin import Origin
-from zoo.checkpoint.shards import list_before_fetching, open_tensors
-from zoo.checkpoint.source import Source
-from zoo.checkpoint.tensors import StoredTensor
+from zoo.checkpoint.reader import Reader, Tensor
 from zoo.configs.fields import Fields, parse_json
 from zoo.configs.model import ModelConfig
 from zoo.configs.overrides import apply_overrides
@@ -30,6 +25,8 @@ from zoo.inputs.chat import read_chat_template
 from zoo.inputs.processor import Processor
 from zoo.inputs.tokenizer import read_tokenizer
 from zoo.layers.weights import Params
+from zoo.memory.placement import Placement, with_head_rows
+from zoo.memory.remedies import check_fit
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,17 +45,18 @@ class Opened:
 
 
 def open_checkpoint(
-    source: Source,
+    name: str,
+    reader: Reader,
     files: Mapping[str, bytes],
     overrides: Mapping[str, Any] | None,
     request: Request,
     *,
     check_memory: bool,
 ) -> Opened:
-    """`files` are the source's small files. All of them are checked before any weight is fetched."""
+    """`files` are the reader's small files. All of them are checked before any weight is fetched."""
     values = parse_json(files["config.json"], "config.json")
     config, fp8 = read_config(values, overrides), read_fp8_format(Fields(values))
-    request.check(config, source.name)
+    request.check(config, name)
     if overrides:
         files = {**files, "config.json": json.dumps(apply_overrides(values, overrides), indent=2).encode()}
     tokenizer = read_tokenizer(files)
@@ -66,19 +64,19 @@ def open_checkpoint(
     sight = None if request.only == "text" else read_sight(config, files)
     processor = Processor(config, tokenizer, read_chat_template(files), sight)
 
-    table = request.prefixes.name_table(config, list_before_fetching(source, "model"), fp8)
+    table = request.prefixes.name_table(config, reader.listing(will_read=True), fp8)
     wanted = _wanted_tensors(table, request.only)
     placement = request.placement(config, table)
     if check_memory:
-        check_fit(source.name, placement, request.plan(config, placement))
+        check_fit(name, placement, request.plan(config, placement))
 
-    tensors = open_tensors(source, "model", wanted)
+    tensors = {key: tensor for key, tensor in reader.tensors(wanted).items() if wanted(key)}
     settled, twins = _settle_tied_head(config, request.prefixes, tensors)
-    listing = {name: tensor.shape for name, tensor in tensors.items()}
+    listing = {key: tensor.shape for key, tensor in tensors.items()}
     # An index has no shapes, and those tell the two orders of fused experts apart.
     if settled != config or table.problems(listing):
         placement = request.placement(settled, request.prefixes.name_table(settled, listing, fp8))
-        placement.table.check(listing, source.name)
+        placement.table.check(listing, name)
     config = with_head_rows(settled, placement.head_rows)
     origin = Origin(files, placement.table, tensors, "model", twins, placement.head_rows is not None, config)
     return Opened(config, processor, defaults, origin, placement)
@@ -93,7 +91,7 @@ def _wanted_tensors(table: NameTable, only: str | None) -> Callable[[str], bool]
 
 
 def _settle_tied_head(
-    config: ModelConfig, prefixes: Prefixes, tensors: Mapping[str, StoredTensor]
+    config: ModelConfig, prefixes: Prefixes, tensors: Mapping[str, Tensor]
 ) -> tuple[ModelConfig, dict[str, str]]:
     """The config, and `Origin.twins`, for a tied model that may store a head too.
 

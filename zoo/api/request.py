@@ -1,6 +1,7 @@
 """The arguments that `load` and `inspect` share."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,19 +10,18 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from zoo.api.dtypes import resolve_dtype
-from zoo.api.head import head_rows_of
-from zoo.api.memory import Holding, MemoryPlan, Workload
-from zoo.api.meshes import default_axis, resolve_mesh
-from zoo.api.options import check_names
-from zoo.api.placement import Placement
 from zoo.checkpoint.names import NameTable
 from zoo.configs.model import ModelConfig
 from zoo.configs.quantization import QUANTIZE_OPTIONS, Format
 from zoo.errors import InputError
 from zoo.families.prefixes import Prefixes
+from zoo.generation.options import check_names
 from zoo.layers.mesh import DATA
-from zoo.offload.options import Offload
+from zoo.memory.meshes import default_axis, resolve_mesh
+from zoo.memory.offload.options import Offload
+from zoo.memory.placement import Placement, head_rows_of
+from zoo.memory.plan import MemoryPlan, WeightSizes, Workload
+from zoo.models.dtypes import resolve_dtype
 
 PARTS = {"text": "decoder", "vision": "tower"}
 _PREFIXES, _OFFLOAD, _WORKLOAD = (
@@ -44,7 +44,7 @@ class Request:
         given = {name: value for name, value in options.items() if value is not None}
         for name, choices in (("quantize", tuple(QUANTIZE_OPTIONS)), ("only", tuple(PARTS))):
             if name in given and given[name] not in choices:
-                raise InputError(f'{name} must be "{choices[0]}" or "{choices[1]}", not {given[name]!r}')
+                raise InputError(f"{name} must be {' or '.join(map(json.dumps, choices))}, not {given[name]!r}")
         if given.get("only") == "vision" and (found := given.keys() & {"quantize", "lm_head_token_ids", *_OFFLOAD}):
             raise InputError(f'{min(found)} applies to the decoder, which only="vision" leaves out')
         return cls(resolve_dtype(dtype), mesh, given)
@@ -97,7 +97,7 @@ class Request:
         return Placement(config.decoder, table, self.dtype, self.quantize, self.offload, rows, self.mesh_for(config))
 
     def plan(self, config: ModelConfig, placement: Placement) -> MemoryPlan:
-        holding = Holding.of(config, self.dtype, placement.layouts, self.offload)
+        holding = WeightSizes.of(config, self.dtype, placement.layouts, self.offload)
         return MemoryPlan.make(holding, Workload.of(config, **self._among(_WORKLOAD)))
 
     def _among(self, names: tuple[str, ...]) -> dict[str, Any]:

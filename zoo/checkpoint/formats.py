@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from zoo.checkpoint.shards import Listing
+from zoo.checkpoint.reader import Listing
 from zoo.configs.quantization import QUANTIZE_OPTIONS, Format
 from zoo.layers.quantized import layout
 

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from zoo.checkpoint.formats import tensor_names, tensor_shapes
-from zoo.checkpoint.shards import Listing
+from zoo.checkpoint.reader import Listing
 from zoo.configs.quantization import Format
 from zoo.errors import CheckpointError
 from zoo.layers.weights import Path, shape_of, weights_of

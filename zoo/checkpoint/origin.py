@@ -5,6 +5,7 @@ import dataclasses
 import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 
 from zoo.checkpoint.formats import tensor_names
 from zoo.checkpoint.names import Entry, NameTable
+from zoo.checkpoint.reader import Tensor
 from zoo.checkpoint.shards import open_tensors
 from zoo.checkpoint.source import Source
 from zoo.checkpoint.tensors import StoredTensor, read_header
@@ -42,7 +44,7 @@ class Origin:
 
     files: Mapping[str, bytes]
     table: NameTable
-    tensors: Mapping[str, StoredTensor] = dataclasses.field(default_factory=dict)
+    tensors: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     stem: str = "model"
     twins: Mapping[str, str] = dataclasses.field(default_factory=dict)
     head_reduced: bool = False
@@ -67,10 +69,12 @@ class Origin:
         if held == {entry.format.kind for entry in self.table.by_name().values() if entry.format}:
             return self.files
         if "fp8" in held:
-            raise CheckpointError("FP8 weights can be saved only as they were loaded, not beside int8 or int4 ones")
+            raise CheckpointError(
+                "FP8 weights can be saved only as they were loaded, not beside those of another format"
+            )
         values = parse_json(self.files["config.json"], "config.json")
         values.pop(quantization.KEY, None)
-        values |= quantization.write_quantization("int4" if "int4" in held else "int8") if held else {}
+        values |= quantization.write_quantization(min(held - {"int8"}, default="int8")) if held else {}
         return {**self.files, "config.json": json.dumps(values, indent=2).encode()}
 
     def tensors_of(self, params: Params) -> Iterator[tuple[str, np.ndarray]]:
@@ -107,6 +111,10 @@ class Origin:
                 stacklevel=2,
             )
 
+    def stored_files(self) -> set[Path]:
+        """The safetensors files that the tensors lie in."""
+        return {tensor.file for tensor in self.tensors.values() if isinstance(tensor, StoredTensor)}
+
     def _quantized_tensors(self, entry: Entry, region: Quantized) -> Iterator[tuple[str, np.ndarray]]:
         names, values, scales = tensor_names(entry.name, region.format), region.values, region.scales
         if region.format.kind == "fp8":
@@ -114,10 +122,9 @@ class Origin:
             values, scales = entry.from_region(values), _narrowed_if_exact(blocks, self.tensors[names[1]].dtype)
         yield from zip(names, map(np.ascontiguousarray, (values, scales)), strict=True)
 
-    def _find_again(self) -> dict[str, StoredTensor]:
+    def _find_again(self) -> dict[str, Tensor]:
         """The files may have been saved over or deleted since they were loaded."""
-        files = {tensor.file for tensor in self.tensors.values()}
-        found: dict[str, StoredTensor] = {}
+        files, found = self.stored_files(), {n: t for n, t in self.tensors.items() if not isinstance(t, StoredTensor)}
         for file in files:
             with contextlib.suppress(CheckpointError):
                 found |= read_header(file)
@@ -141,7 +148,7 @@ def _region_of(weight: Any, entry: Entry) -> Any:
     return part[start : start + len(entry.rows)]
 
 
-def _before_rounding(tensor: np.ndarray, stored: StoredTensor | None) -> np.ndarray:
+def _before_rounding(tensor: np.ndarray, stored: Tensor | None) -> np.ndarray:
     """The stored tensor, if the weight is still just what loading rounded it to."""
     if stored is None:
         return tensor

@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 
 from zoo.checkpoint.formats import tensor_names
 from zoo.checkpoint.names import Entry, NameTable
-from zoo.checkpoint.tensors import StoredTensor, on_threads
+from zoo.checkpoint.reader import Tensor
+from zoo.checkpoint.tensors import on_threads
 from zoo.configs.quantization import Format
 from zoo.errors import CheckpointError, NumericsError
 from zoo.layers.quantized import Quantized, Stacked, layout, quantize
@@ -34,10 +35,10 @@ class WeightReader:
     def __init__(
         self,
         table: NameTable,
-        tensors: Mapping[str, StoredTensor],
+        tensors: Mapping[str, Tensor],
         dtype: DTypeLike,
         targets: Mapping[Path, Format] | None = None,
-        fetch: Callable[[StoredTensor, range | None], np.ndarray] = StoredTensor.read,
+        fetch: Callable[[Tensor, range | None], np.ndarray] = lambda tensor, rows: tensor.read(rows),
     ) -> None:
         self.table, self.tensors, self.dtype = table, tensors, jnp.dtype(dtype)
         self.targets, self.fetch = targets or {}, fetch
@@ -128,7 +129,7 @@ class WeightReader:
 
 def read_params(
     table: NameTable,
-    tensors: Mapping[str, StoredTensor],
+    tensors: Mapping[str, Tensor],
     dtype: DTypeLike,
     *,
     progress: bool | None = None,
@@ -156,7 +157,7 @@ def _overlap(one: range, other: range) -> range:
     return range(max(one.start, other.start), min(one.stop, other.stop))
 
 
-def _check_types(entry: Entry, tensors: Mapping[str, StoredTensor], dtype: np.dtype) -> None:
+def _check_types(entry: Entry, tensors: Mapping[str, Tensor], dtype: np.dtype) -> None:
     stored = [tensors[name] for name in entry.stored_shapes()]
     held = jax.tree.leaves(layout((1, 1), entry.format, dtype))
     for tensor, wanted in zip(stored, held, strict=True):

@@ -1,15 +1,35 @@
 """Which tensors a checkpoint has, and in which of its files."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+import shutil
+from collections.abc import Callable
 from pathlib import PurePosixPath, PureWindowsPath
+from typing import NamedTuple
 
+from zoo.checkpoint.reader import Listing, Reader
 from zoo.checkpoint.source import Source
 from zoo.checkpoint.tensors import StoredTensor, read_header
 from zoo.configs.fields import Fields, parse_json
+from zoo.display import byte_size
 from zoo.errors import CheckpointError
 
-# Tensor name -> shape, or None where only the index was read.
-Listing = Mapping[str, tuple[int, ...] | None]
+
+@dataclasses.dataclass(frozen=True)
+class SafetensorsReader(Reader):
+    source: Source
+    stem: str = "model"
+
+    def files(self) -> dict[str, bytes]:
+        return self.source.small_files()
+
+    def tensors(self, wanted: Callable[[str], bool]) -> dict[str, StoredTensor]:
+        return open_tensors(self.source, self.stem, wanted)
+
+    def listing(self, *, will_read: bool) -> Listing:
+        """A checkpoint in one file that will be read is fetched at once."""
+        if will_read and read_index(self.source, self.stem) is None:
+            return super().listing(will_read=True)
+        return _list_tensors(self.source, self.stem)
 
 
 def read_index(source: Source, stem: str) -> dict[str, str] | None:
@@ -28,7 +48,7 @@ def read_index(source: Source, stem: str) -> dict[str, str] | None:
     return index
 
 
-def list_tensors(source: Source, stem: str) -> Listing:
+def _list_tensors(source: Source, stem: str) -> Listing:
     """Names, and shapes where they can be had without downloading weights."""
     index, single = read_index(source, stem), f"{stem}.safetensors"
     if all((source.folder / file).is_file() for file in ({single} if index is None else set(index.values()))):
@@ -39,14 +59,6 @@ def list_tensors(source: Source, stem: str) -> Listing:
     if shapes is None:
         raise _no_weights(source, single)
     return shapes
-
-
-def list_before_fetching(source: Source, stem: str) -> Listing:
-    """As `list_tensors`, for a caller who will read the weights. A checkpoint in one file is fetched at once."""
-    if read_index(source, stem) is None:
-        source.fetch({f"{stem}.safetensors"})
-        return {name: tensor.shape for name, tensor in _read_headers(source, None, f"{stem}.safetensors").items()}
-    return list_tensors(source, stem)
 
 
 def open_tensors(
@@ -80,3 +92,30 @@ def _no_weights(source: Source, single: str) -> CheckpointError:
     )
     hint = f"; {others[0]} is not read, so convert it to safetensors" if others else ""
     return CheckpointError(f"{source.name} has neither {single} nor {single}.index.json{hint}")
+
+
+class Download(NamedTuple):
+    """In bytes. `free` is on the disk that holds the hub's cache."""
+
+    size: int
+    free: int
+
+    @property
+    def fits(self) -> bool:
+        return self.size <= self.free
+
+    def __str__(self) -> str:
+        return f"{byte_size(self.size)}, with {byte_size(self.free)} free on the disk"
+
+
+def pending_download(source: Source, stem: str) -> Download | None:
+    """None if nothing is missing, or if no index states the size, as for a checkpoint in one file."""
+    if source.repository is None or (index := read_index(source, stem)) is None:
+        return None
+    metadata = source.read_json(f"{stem}.safetensors.index.json").get("metadata")
+    total = metadata.get("total_size") if isinstance(metadata, dict) else None
+    files = [source.folder / file for file in set(index.values())]
+    if not isinstance(total, int | float) or not 0 < total < 2**63 or all(file.is_file() for file in files):
+        return None
+    held = sum(file.stat().st_size for file in files if file.is_file())
+    return Download(max(int(total) - held, 0), shutil.disk_usage(source.folder).free)

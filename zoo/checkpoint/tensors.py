@@ -1,7 +1,6 @@
 """Reading safetensors files one tensor at a time, by offset, so that nothing else of a file stays in memory."""
 
 import json
-import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from zoo.checkpoint.reader import Tensor
 from zoo.errors import CheckpointError
 
 FORMAT_KEY, FORMAT_VERSION = "zoo_format", 1
@@ -41,16 +41,12 @@ _OTHER_FORMATS = {
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class StoredTensor(Tensor):
     name: str
     file: Path
     dtype: np.dtype
     shape: tuple[int, ...]
     offset: int
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
     def part(self, rows: range | None) -> "StoredTensor":
         """A run of the first axis, or the whole."""
@@ -89,13 +85,16 @@ def on_threads(read: Callable[[Any], None], pieces: Sequence[Any]) -> None:
 class MappedFiles:
     """Reads as `StoredTensor.read` does, through memory maps. These outlive a file that is deleted or replaced."""
 
-    def __init__(self, tensors: Iterable[StoredTensor]) -> None:
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        files = {tensor.file for tensor in tensors if isinstance(tensor, StoredTensor)}
         try:
-            self._maps = {file: np.asarray(np.memmap(file, mode="r")) for file in {tensor.file for tensor in tensors}}
+            self._maps = {file: np.asarray(np.memmap(file, mode="r")) for file in files}
         except OSError as error:
             raise CheckpointError(f"cannot map {error.filename} into memory: {error.strerror}") from None
 
-    def __call__(self, tensor: StoredTensor, rows: range | None) -> np.ndarray:
+    def __call__(self, tensor: Tensor, rows: range | None) -> np.ndarray:
+        if not isinstance(tensor, StoredTensor):
+            return tensor.read(rows)
         part = tensor.part(rows)
         return self._maps[part.file][part.offset : part.offset + part.nbytes].view(part.dtype).reshape(part.shape)
 

@@ -11,12 +11,12 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from zoo.api.vae import Vae
 from zoo.cli.file_jobs import FileJob
 from zoo.cli.vae import format_1_checksum, half_digest, load_vae
 from zoo.errors import InputError
-from zoo.inputs.latent_files import RECORD_VERSION, SUFFIXES, read_latents, read_record, same_normalization
 from zoo.models.fingerprint import digest
+from zoo.vae.latent_files import RECORD_VERSION, SUFFIXES, read_latents, read_record, same_normalization
+from zoo.vae.model import Vae
 
 _RECORD_KEY = "zoo_decoded"
 

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zoo.api.vae import Vae, explaining_memory
 from zoo.cli.file_jobs import FileJob
 from zoo.cli.vae import format_1_checksum, half_digest, load_vae
 from zoo.errors import InputError, NumericsError
-from zoo.inputs.latent_files import LATENTS_KEY, RECORD_VERSION, SUFFIXES, read_record, same_normalization, serialize
-from zoo.inputs.pixels import check_framing
 from zoo.jobs.media import MediaFiles
 from zoo.models.fingerprint import fingerprint
+from zoo.vae.latent_files import LATENTS_KEY, RECORD_VERSION, SUFFIXES, read_record, same_normalization, serialize
+from zoo.vae.model import Vae, explaining_memory
+from zoo.vae.pixels import check_framing
 
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm")
 _READERS = 8

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from zoo.checkpoint.names import NameTable
-from zoo.checkpoint.shards import Listing
+from zoo.checkpoint.reader import Listing
 from zoo.configs.decoder import DecoderConfig
 from zoo.configs.fields import Fields
 from zoo.configs.model import ModelConfig

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from zoo.checkpoint.names import NameTable
-from zoo.checkpoint.shards import Listing
+from zoo.checkpoint.reader import Listing
 from zoo.configs.fields import Fields
 from zoo.configs.model import ModelConfig
-from zoo.inputs.processor import Sight
+from zoo.inputs.preprocessor import Preprocessor
 
 
 @dataclass(frozen=True)
@@ -24,5 +24,5 @@ class Family:
     read_config: Callable[[Fields], ModelConfig]
     write_config: Callable[[ModelConfig], dict[str, Any]]
     name_table: Callable[[ModelConfig, Listing], NameTable]
-    sight: Sight | None = None
+    sight: Preprocessor | None = None
     in_transformers: bool = True

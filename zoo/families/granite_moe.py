@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from zoo.checkpoint.names import NameTable
-from zoo.checkpoint.shards import Listing
+from zoo.checkpoint.reader import Listing
 from zoo.configs.decoder import MoeConfig
 from zoo.configs.fields import Fields
 from zoo.configs.model import ModelConfig
@@ -22,7 +22,8 @@ _IN_MEMORY = ("router.weight", "experts.gate_up_proj", "experts.down_proj")
 def read_config(fields: Fields) -> ModelConfig:
     scores, branches, embeddings, logits = (fields.number(key, 1.0) for key in _MULTIPLIERS)
     attention = dataclasses.replace(text_config.read_attention(fields), scale=scores)
-    moe = MoeConfig(*(fields.integer(key) for key in ("num_local_experts", "num_experts_per_tok", "intermediate_size")))
+    experts, top_k = fields.integer("num_local_experts"), fields.integer("num_experts_per_tok")
+    moe = MoeConfig(experts, top_k, fields.integer("intermediate_size"))
     layers, rope = text_config.layer_count(fields), read_rope(fields, attention.head_dim)
     feed_forwards = text_config.read_expert_counts(fields, [moe] * layers)
     decoder = text_config.read_decoder(fields, [attention] * layers, feed_forwards, rope, applies=_MULTIPLIERS)

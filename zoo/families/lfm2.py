@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from zoo.checkpoint.names import NameTable
-from zoo.checkpoint.shards import Listing
+from zoo.checkpoint.reader import Listing
 from zoo.configs.decoder import FeedForwardConfig, GatedConvConfig, GroupedRouting, MlpConfig, MoeConfig, NormConfig
 from zoo.configs.fields import Fields
 from zoo.configs.model import ModelConfig

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from zoo.checkpoint.names import NameTable
-from zoo.checkpoint.shards import Listing
+from zoo.checkpoint.reader import Listing
 from zoo.configs.decoder import (
     DecoderConfig,
     FeedForwardConfig,
@@ -24,17 +24,15 @@ from zoo.configs.media import LING3_VL_IMAGES, LING3_VL_VIDEOS
 from zoo.configs.model import ModelConfig
 from zoo.configs.presets import LING3_TOKENS
 from zoo.configs.rope import RopeConfig, YarnScaling
+from zoo.encoders.patches import GridPreprocessor, Patches, token_grid
 from zoo.families.common import text_config, vision
 from zoo.families.common.positions import written_times
 from zoo.families.common.rope import read_rope, write_rope
 from zoo.families.common.text_names import BLOCK_NORMS, GATED_MLP, add_experts
 from zoo.families.family import Family
-from zoo.inputs.clip import Clip
-from zoo.inputs.patches import token_grid
-from zoo.inputs.processor import Sight
+from zoo.inputs.preprocessor import Clip
 from zoo.inputs.prompt import Item, Visual
-from zoo.models.tower import Patches
-from zoo.models.weights import LanguageModel
+from zoo.language_model import LanguageModel
 
 _TEXT_ONLY, _SEEING = "bailing_hybrid", "bailing_moe_v3_vl"
 _MIXER_KINDS, _FEED_KINDS = ("linear_attention", "full_attention"), ("dense", "sparse")
@@ -308,8 +306,7 @@ def _add_kda(table: NameTable, stored: str, ours: str, config: KdaConfig, listin
 
 def centered_rule(config: ModelConfig, clip: Clip, pictures: Sequence[Patches]) -> list[Item]:
     """A picture takes one position, on which its rows and columns are centred, so theirs can be negative."""
-    tokens = config.media_tokens
-    assert config.vision is not None and tokens is not None
+    tokens: Any = config.media_tokens
     _, rows, columns = token_grid(clip, config.vision)
     offsets = np.indices((1, rows, columns)).reshape(3, -1) - np.array([[0], [(rows - 1) // 2], [(columns - 1) // 2]])
     if clip.timestamps is None:
@@ -327,6 +324,6 @@ LING3_VL = Family(
     read_seeing,
     write_config,
     name_table,
-    Sight(LING3_VL_IMAGES, LING3_VL_VIDEOS, centered_rule, ("<|video_start|>", "<|video_end|>")),
+    GridPreprocessor(LING3_VL_IMAGES, LING3_VL_VIDEOS, centered_rule, ("<|video_start|>", "<|video_end|>")),
     in_transformers=False,
 )

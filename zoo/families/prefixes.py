@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from zoo.checkpoint.formats import as_unquantized
 from zoo.checkpoint.names import NameTable
-from zoo.checkpoint.shards import Listing
+from zoo.checkpoint.reader import Listing
 from zoo.configs.model import ModelConfig
 from zoo.configs.quantization import Format
 from zoo.errors import InputError

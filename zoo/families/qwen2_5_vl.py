@@ -7,21 +7,20 @@ from typing import Any
 import numpy as np
 
 from zoo.checkpoint.names import NameTable
-from zoo.checkpoint.shards import Listing
+from zoo.checkpoint.reader import Listing
 from zoo.configs.fields import Fields
 from zoo.configs.media import QWEN2_5_VL_IMAGES, QWEN2_5_VL_VIDEOS
 from zoo.configs.model import ModelConfig
 from zoo.configs.presets import QWEN2_5_VL_TOWER, QWEN_VL_TOKENS
 from zoo.configs.vision import VisionConfig
+from zoo.encoders.patches import GridPreprocessor, Patches
 from zoo.families.common import text_config, vision
 from zoo.families.common.positions import corner_block
 from zoo.families.common.rope import read_rope
 from zoo.families.common.text_names import decoder_table
 from zoo.families.family import Family
-from zoo.inputs.clip import Clip
-from zoo.inputs.processor import Sight
+from zoo.inputs.preprocessor import Clip
 from zoo.inputs.prompt import Item
-from zoo.models.tower import Patches
 
 _MERGER = {"ln_q": "norm", "mlp.0": "mlp.up", "mlp.2": "mlp.down"}
 
@@ -87,5 +86,9 @@ def paced_rule(config: ModelConfig, clip: Clip, pictures: Sequence[Patches]) -> 
 
 
 QWEN2_5_VL = Family(
-    ("qwen2_5_vl",), read_config, write_config, name_table, Sight(QWEN2_5_VL_IMAGES, QWEN2_5_VL_VIDEOS, paced_rule)
+    ("qwen2_5_vl",),
+    read_config,
+    write_config,
+    name_table,
+    GridPreprocessor(QWEN2_5_VL_IMAGES, QWEN2_5_VL_VIDEOS, paced_rule),
 )

@@ -4,16 +4,16 @@ import functools
 from typing import Any
 
 from zoo.checkpoint.names import NameTable
-from zoo.checkpoint.shards import Listing
+from zoo.checkpoint.reader import Listing
 from zoo.configs.fields import Fields
 from zoo.configs.media import QWEN3_VL_IMAGES, QWEN3_VL_VIDEOS
 from zoo.configs.model import ModelConfig
 from zoo.configs.presets import QWEN3_5_TOKENS
+from zoo.encoders.patches import GridPreprocessor
 from zoo.families.common import hybrid, vision
 from zoo.families.common.positions import timestamped_rule
 from zoo.families.common.text_names import decoder_table
 from zoo.families.family import Family
-from zoo.inputs.processor import Sight
 
 
 def read_config(family: str, fields: Fields) -> ModelConfig:
@@ -46,7 +46,7 @@ QWEN3_5, QWEN3_5_MOE = (
         functools.partial(read_config, name),
         write_config,
         name_table,
-        Sight(QWEN3_VL_IMAGES, QWEN3_VL_VIDEOS, timestamped_rule),
+        GridPreprocessor(QWEN3_VL_IMAGES, QWEN3_VL_VIDEOS, timestamped_rule),
     )
     for name in ("qwen3_5", "qwen3_5_moe")
 )

@@ -4,17 +4,17 @@ import functools
 from typing import Any
 
 from zoo.checkpoint.names import NameTable
-from zoo.checkpoint.shards import Listing
+from zoo.checkpoint.reader import Listing
 from zoo.configs.fields import Fields
 from zoo.configs.media import QWEN3_VL_IMAGES, QWEN3_VL_VIDEOS
 from zoo.configs.model import ModelConfig
 from zoo.configs.presets import QWEN_VL_TOKENS
+from zoo.encoders.patches import GridPreprocessor
 from zoo.families.common import text_config, vision
 from zoo.families.common.positions import timestamped_rule
 from zoo.families.common.rope import read_rope
 from zoo.families.common.text_names import decoder_table
 from zoo.families.family import Family
-from zoo.inputs.processor import Sight
 
 
 def read_config(family: str, fields: Fields) -> ModelConfig:
@@ -50,7 +50,7 @@ QWEN3_VL, QWEN3_VL_MOE = (
         functools.partial(read_config, name),
         write_config,
         name_table,
-        Sight(QWEN3_VL_IMAGES, QWEN3_VL_VIDEOS, timestamped_rule),
+        GridPreprocessor(QWEN3_VL_IMAGES, QWEN3_VL_VIDEOS, timestamped_rule),
     )
     for name in ("qwen3_vl", "qwen3_vl_moe")
 )

@@ -14,11 +14,24 @@ from zoo.configs import quantization
 from zoo.configs.fields import Fields, parse_json
 from zoo.configs.model import ModelConfig
 from zoo.configs.overrides import SECTIONS, apply_overrides
-from zoo.configs.processor_files import read_image_settings, read_video_settings, settings_files
+from zoo.encoders.encoder import encoder_class
 from zoo.errors import ConfigError
-from zoo.families import custom, drama3, granite_moe, lfm2, ling3, llama, qwen2, qwen2_5_vl, qwen3, qwen3_5, qwen3_vl
+from zoo.families import (
+    custom,
+    drama3,
+    granite_moe,
+    idefics3,
+    lfm2,
+    ling3,
+    llama,
+    qwen2,
+    qwen2_5_vl,
+    qwen3,
+    qwen3_5,
+    qwen3_vl,
+)
 from zoo.families.family import Family
-from zoo.inputs.processor import Sight
+from zoo.inputs.preprocessor import Preprocessor
 
 FAMILIES: dict[str, Family] = {
     model_type: family
@@ -26,6 +39,7 @@ FAMILIES: dict[str, Family] = {
         custom.CUSTOM,
         drama3.DRAMA3,
         granite_moe.GRANITE_MOE,
+        idefics3.IDEFICS3,
         lfm2.LFM2,
         lfm2.LFM2_MOE,
         ling3.LING3,
@@ -43,12 +57,13 @@ FAMILIES: dict[str, Family] = {
     for model_type in family.model_types
 }
 
-PATCH_SIZES = ("patch_size", "temporal_patch_size", "merge_size")
 # Keys that describe training, generation or the tool that saved the file, and leave the model's function alone.
 _HARMLESS = re.compile(
     r"_.*|.*_token_ids?|.*dropout.*|.*dtype|.*_version|.*_loss.*|(mtp|output|unsloth)_.*|architectures|auto_map"
     r"|model_type|initializer_range|use_cache|pretraining_tp|is_llama_config|transformers\.js_config|id2label"
     r"|label2id|problem_type|return_dict|is_encoder_decoder|chunk_size_feed_forward|name_or_path"
+    # transformers 4 saved its defaults for generating into every section.
+    r"|m(ax|in)_length|(length|repetition)_penalty|num_(beams|beam_groups|return_sequences)|temperature|top_[kp]|typical_p"
 )
 
 
@@ -96,8 +111,8 @@ def published_origin(config: ModelConfig, dtype: np.dtype) -> Origin:
     """The files and names under which a model that came from no checkpoint is saved."""
     family = family_of(config)
     files = {"config.json": json.dumps({**write_config(config), "dtype": dtype.name}, indent=2).encode()}
-    if (sight := default_sight(config)) is not None:
-        files |= settings_files(sight.images, sight.videos)
+    if (sight := read_sight(config, {})) is not None:
+        files |= sight.files()
     return Origin(files, family.name_table(config, {}), config=config)
 
 
@@ -134,24 +149,10 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     return (changes.pop("text_config", None) or {}) | changes
 
 
-def read_sight(config: ModelConfig, files: Mapping[str, bytes]) -> Sight | None:
-    sight = default_sight(config)
-    if sight is None:
+def read_sight(config: ModelConfig, files: Mapping[str, bytes]) -> Preprocessor | None:
+    """The preprocessor of the family, or else of its encoder, with the settings in these files."""
+    if config.vision is None:
         return None
-    images, videos = read_image_settings(files, sight.images), read_video_settings(files, sight.videos)
-    for key in PATCH_SIZES:
-        if wrong := {getattr(images, key), getattr(videos, key)} - {getattr(config.vision, key)}:
-            raise ConfigError(
-                f"the preprocessor's {key} is {wrong.pop()}, but the tower's is {getattr(config.vision, key)}"
-            )
-    return dataclasses.replace(sight, images=images, videos=videos)
-
-
-def default_sight(config: ModelConfig) -> Sight | None:
-    """The family's media settings, with the tower's own patch sizes."""
-    sight, tower = family_of(config).sight, config.vision
-    if sight is None or tower is None:
-        return None
-    sizes = {key: getattr(tower, key) for key in PATCH_SIZES}
-    images, videos = dataclasses.replace(sight.images, **sizes), dataclasses.replace(sight.videos, **sizes)
-    return dataclasses.replace(sight, images=images, videos=videos)
+    family = FAMILIES.get(config.family)
+    sight = (family and family.sight) or encoder_class(config.vision).preprocessor(config)
+    return sight and sight.read(config, files)

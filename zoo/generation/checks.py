@@ -80,3 +80,21 @@ def check_overflow(what: str, values: jax.Array, dtype: DTypeLike, cache: Cache 
     if in_model:
         raise non_finite(what, dtype)
     raise NumericsError(f'the {what} are not finite with a float16 cache; keep it in "bfloat16" or "float32"')
+
+
+def checked_mask(valid: Any, shape: tuple[int, ...]) -> Any:
+    if valid is None:
+        return np.ones(shape, bool)
+    valid = (jnp if is_traced(valid) else np).asarray(valid).astype(bool)
+    if valid.shape != shape:
+        raise InputError(f"the mask is {list(valid.shape)}, but the embeddings begin {list(shape)}")
+    return valid
+
+
+def checked_columns(positions: Any, batch: int, length: int) -> Any:
+    columns = jnp.atleast_1d(jnp.asarray(positions)) if is_traced(positions) else np.atleast_1d(positions)
+    if not jnp.issubdtype(columns.dtype, jnp.integer) or columns.shape[:-1] not in ((), (batch,)):
+        raise InputError(f"positions must be integers, [n] or [{batch}, n], not {columns.dtype} {list(columns.shape)}")
+    if not is_traced(columns) and (outside := columns[(columns < -length) | (columns >= length)]).size:
+        raise InputError(f"position {outside[0]} is outside an input of {length} tokens")
+    return columns

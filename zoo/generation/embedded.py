@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from zoo.configs.decoder import DecoderConfig
-from zoo.generation.steps import default_chunk
 from zoo.inputs.batch import is_traced
-from zoo.inputs.buckets import length_bucket
+from zoo.inputs.buckets import default_chunk, length_bucket
 from zoo.layers.mesh import laid_out, mesh_of
 from zoo.layers.rounding import bfloat16_rounding
 from zoo.layers.weights import Params

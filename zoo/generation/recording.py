@@ -10,8 +10,7 @@ from zoo.generation.engine import Engine
 from zoo.generation.row import Row
 from zoo.generation.settings import Settings
 from zoo.models.placing import replicated
-from zoo.models.probe import Recorded
-from zoo.models.tower_probe import TOWER_VALUES
+from zoo.models.probe import TOWER_VALUES, Recorded
 from zoo.probing.plan import Plan, Values
 from zoo.probing.positions import Extent
 

@@ -11,8 +11,7 @@ from zoo.generation.engine import RESERVED_TOKENS
 from zoo.generation.feed import Feed, Task
 from zoo.generation.row import Row, RowMaker
 from zoo.generation.slots import Slots
-from zoo.generation.steps import default_chunk
-from zoo.inputs.buckets import capacity_bucket, length_bucket, power_of_two
+from zoo.inputs.buckets import capacity_bucket, default_chunk, length_bucket, power_of_two
 from zoo.layers.kernels.dispatch import on_cpu
 
 # More rows than these make a step longer in proportion, and so gain nothing.

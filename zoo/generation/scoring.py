@@ -3,13 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from zoo.errors import InputError
 from zoo.generation.checks import non_finite
 from zoo.generation.engine import Engine
+from zoo.inputs.batch import as_token_ids, check_token_ids
 from zoo.inputs.buckets import capacity_bucket, length_bucket, power_of_two
 from zoo.inputs.prompt import Prompt
 from zoo.models import decoder
@@ -90,3 +93,15 @@ def _judge(logits: jax.Array, token_ids: jax.Array) -> tuple[jax.Array, jax.Arra
     """Logits [batch or 1, n, vocab] -> the log-probability of each token [batch, n], and whether it is the best."""
     logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), token_ids[..., None], axis=-1)[..., 0]
     return logprobs, logits.argmax(axis=-1) == token_ids
+
+
+def continuation_ids(model: Any, index: int, continuation: Any, control_tokens: bool) -> list[int]:
+    if isinstance(continuation, str):
+        if model.tokenizer is None:
+            raise InputError("this model has no tokenizer (tokenizer.json), so continuations must be token ids")
+        continuation = model.tokenizer.encode(continuation, control_tokens=control_tokens)
+    token_ids = as_token_ids(continuation)
+    if token_ids.ndim != 1 or not token_ids.size:
+        raise InputError(f"continuation {index} must be a string or a list of token ids, and not empty")
+    check_token_ids(token_ids, model.config.decoder.vocab_size)
+    return list(token_ids.tolist())

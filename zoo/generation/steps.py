@@ -9,23 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from zoo.configs.model import ModelConfig
+from zoo.encoders.encoder import encode, encode_probed, tower_part
 from zoo.inputs.batch import Inputs, is_traced
-from zoo.inputs.buckets import length_bucket, power_of_two
-from zoo.layers.kernels.dispatch import on_cpu
+from zoo.inputs.buckets import default_chunk, length_bucket
 from zoo.layers.weights import Params
-from zoo.models import decoder, tower
+from zoo.models import decoder
 from zoo.models.cache import Cache
 from zoo.models.offloaded import offloaded_experts
 from zoo.models.probe import Probe, Recorded, at_positions, joined
-from zoo.models.tower_probe import encode_probed, tower_part
-
-# Tokens of all rows together in one pass. Accelerators need many to amortise reading the experts.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
-_SHORTEST_CHUNK = 64
-
-
-def default_chunk(batch: int) -> int:
-    return max((_CPU_CHUNK if on_cpu() else _ACCELERATOR_CHUNK) // power_of_two(batch), _SHORTEST_CHUNK)
 
 
 def prefill(
@@ -164,7 +155,7 @@ def _chunks(
                 features[index], seen = encode_probed(config.vision, params["tower"], patches, probe, starts, counts)
                 recorded = joined(recorded, seen)
             elif index not in features:
-                features[index] = tower.encode(config.vision, params["tower"], patches)
+                features[index] = encode(config.vision, params["tower"], patches)
             streams = decoder.with_features(streams, features[index], row, first - start, count)
         yield streams[0], streams[1:], valid, positions, recorded
 

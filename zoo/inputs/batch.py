@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from zoo.errors import InputError
-from zoo.inputs.prompt import Prompt
-from zoo.models.tower import Patches
+from zoo.inputs.prompt import Piece, Prompt
 
 
 class PlacedPicture(NamedTuple):
     """Its features take the place of as many `tokens` of one row, from `start`."""
 
-    patches: Patches
+    patches: Piece
     row: Any
     start: Any
     tokens: Any

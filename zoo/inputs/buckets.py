@@ -1,10 +1,15 @@
 """The few sizes that inputs are padded to. Every new shape is a new compilation."""
 
+from zoo.layers.kernels.dispatch import on_cpu
+
 # The last leaves room for 65,536 patches, the most by default, and for filling up their windows.
 _PATCH_BUCKETS = (512, 1280, 2560, 4096, 6144, 12288, 24576, 73728)
 _SHORTEST_PROMPT = 16
 _FINER_FROM = 256
 _SMALLEST_CACHE = 256
+# Tokens of all rows together in one pass. Accelerators need many to amortise reading the experts.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
+_SHORTEST_CHUNK = 64
 
 
 def power_of_two(count: int) -> int:
@@ -27,3 +32,7 @@ def patch_bucket(patches: int, multiple: int) -> int:
     """One of eight sizes up to the families' largest pictures, rounded up to whole windows or tokens."""
     size = next((size for size in _PATCH_BUCKETS if patches <= size), power_of_two(patches))
     return -(-size // multiple) * multiple
+
+
+def default_chunk(batch: int) -> int:
+    return max((_CPU_CHUNK if on_cpu() else _ACCELERATOR_CHUNK) // power_of_two(batch), _SHORTEST_CHUNK)

@@ -1,5 +1,7 @@
 """Messages to text and token ids, through the checkpoint's own chat template."""
 
+import contextlib
+import functools
 import re
 import secrets
 import warnings
@@ -44,6 +46,18 @@ class ChatTemplate:
         self.variables: frozenset[str] = frozenset().union(*variables)
         self._keys: frozenset[str] = frozenset().union(*keys)
 
+    @functools.cached_property
+    def _reads_only_parts(self) -> bool:
+        """Some templates for vision models write nothing for content that is a string."""
+
+        def shows(content: Any) -> bool:
+            with contextlib.suppress(sandbox.TemplateError):
+                context = {**self.tokens, "messages": [{"role": "user", "content": content}]}
+                return "Hello" in sandbox.render(self.sources[0], context)
+            return False
+
+        return "text" in self._keys and not shows("Hello") and shows([{"type": "text", "text": "Hello"}])
+
     def __repr__(self) -> str:
         return f"ChatTemplate(variables={sorted(self.variables)})"
 
@@ -62,6 +76,9 @@ class ChatTemplate:
         """
         tools, turns = read_tools(tools), [_template_message(message) for message in messages]
         drop_foreign_arguments(turns, tools or ())
+        for turn in turns if self._reads_only_parts else ():
+            if isinstance(turn.get("content"), str):
+                turn["content"] = [{"type": "text", "text": turn["content"]}]
         cut = _mark_end(turns) if continue_final_message else None
         context = {**self.tokens, "documents": None, **plain_data(options), "tools": tools, "messages": turns}
         context["add_generation_prompt"] = add_generation_prompt and not cut

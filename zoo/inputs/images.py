@@ -12,8 +12,8 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from zoo.configs.media import ImageSettings
 from zoo.errors import InputError
 from zoo.inputs.cells import file_in
-from zoo.inputs.clip import Clip
 from zoo.inputs.colour import image_from_array, to_srgb
+from zoo.inputs.preprocessor import Clip
 from zoo.inputs.sizing import MAX_PICTURE_PIXELS, check_picture_size, image_size
 from zoo.inputs.sources import is_file_source, open_source, source_name
 

@@ -2,26 +2,21 @@
 
 import dataclasses
 import difflib
-import math
+import importlib
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from zoo.configs.media import ImageSettings, VideoSettings
 from zoo.configs.model import ModelConfig
 from zoo.errors import CapacityError, InputError
 from zoo.inputs.batch import as_token_ids, check_token_ids
 from zoo.inputs.cells import from_cell
 from zoo.inputs.chat import ChatTemplate, encode_chat
-from zoo.inputs.clip import Clip
-from zoo.inputs.images import load_image
 from zoo.inputs.messages import MediaPart, read_messages
-from zoo.inputs.patches import cut_patches, token_grid
-from zoo.inputs.prompt import Item, MediaRule, Prompt, SeenMedia, build_prompt
+from zoo.inputs.preprocessor import Clip, Preprocessor
+from zoo.inputs.prompt import Item, Prompt, SeenMedia, build_prompt
 from zoo.inputs.sources import source_name
 from zoo.inputs.tokenizer import Tokenizer
 from zoo.inputs.tools import read_tools
-from zoo.inputs.video import load_video
-from zoo.models.tower import Patches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,24 +42,11 @@ class PromptOptions:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sight:
-    """How a model's media are sized, and the rule that puts them in the prompt.
-
-    `video_markers` spells the pair of tokens around a whole video, in families that have one.
-    """
-
-    images: ImageSettings
-    videos: VideoSettings
-    rule: MediaRule
-    video_markers: tuple[str, str] | None = None
-
-
-@dataclasses.dataclass(frozen=True)
 class Processor:
     config: ModelConfig
     tokenizer: Tokenizer | None = None
     template: ChatTemplate | None = None
-    sight: Sight | None = None
+    sight: Preprocessor | None = None
 
     def prepare(self, prompt: Any, options: PromptOptions, *, images: Any = None, videos: Any = None) -> Prompt:
         if _is_token_ids(prompt := from_cell(prompt)):
@@ -96,38 +78,31 @@ class Processor:
     def load_clip(self, part: MediaPart, options: PromptOptions) -> Clip:
         sight = self._require_sight(part)
         if isinstance(clip := part.source, Clip):
-            if any(side % sight.images.factor for side in clip.frames.shape[1:3]):
+            if not sight.accepts(clip):
                 raise InputError(f"{clip.name} was sized for another model's conversation; give its file again")
             return clip
-        if part.kind == "image":
-            return load_image(part.source, sight.images.with_options(**{**options.image_options, **part.options}))
-        return load_video(part.source, sight.videos.with_options(**{**options.video_options, **part.options}))
-
-    def cut(self, clip: Clip) -> tuple[list[Patches], SeenMedia]:
-        assert self.sight is not None and self.config.vision is not None
-        settings = self.sight.images if clip.timestamps is None else self.sight.videos
-        groups, rows, columns = token_grid(clip, self.config.vision)
-        _, height, width, _ = clip.frames.shape
-        seen = SeenMedia(clip.name, width, height, clip.frame_count, clip.fps, groups * rows * columns)
-        return cut_patches(clip, self.config.vision, settings), seen
+        budgets = {**(options.image_options if part.kind == "image" else options.video_options), **part.options}
+        sight.check_options(part.kind, budgets)
+        return sight.load(part.kind, part.source, budgets)
 
     def _load_clips(self, parts: Iterable[MediaPart], options: PromptOptions) -> Iterator[Clip]:
         """One prompt's, as far as the context has room for them, so that the rest take no memory."""
         tokens, context = 0, self.config.decoder.context_length
         for part in parts:
             clip = self.load_clip(part, options)
-            assert self.config.vision is not None
-            if (tokens := tokens + math.prod(token_grid(clip, self.config.vision))) > context:
+            if (tokens := tokens + self._require_sight(part).token_count(self.config, clip)) > context:
                 raise CapacityError(
                     f"the media up to {clip.name} take {tokens} tokens, which do not fit the model's context of "
                     f"{context}; give fewer, or lower the pixel budgets"
                 )
             yield clip
 
-    def _require_sight(self, part: MediaPart) -> Sight:
+    def _require_sight(self, part: MediaPart) -> Preprocessor:
         if self.sight is None:
             name = source_name(part.source, part.kind)
             raise InputError(f"{name} was given to a {self.config.family} model that has no vision tower")
+        if part.kind == "video" and getattr(self.config.media_tokens, "video", None) is None:
+            raise InputError(f"a {self.config.family} model takes no video; give some of its frames as images")
         return self.sight
 
     def _given_ids(self, prompt: Any) -> list[int]:
@@ -178,44 +153,35 @@ class Processor:
             return list(token_ids), []
         sight, tokens = self.sight or self._require_sight(parts[0]), self.config.media_tokens
         assert tokens is not None
-        waiting = {}
-        for kind, placeholder in (("image", tokens.image), ("video", tokens.video)):
+        waiting: dict[Any, list[MediaPart]] = {}
+        for part in parts:
+            self._require_sight(part)
+        for kind, placeholder in (("image", tokens.image), ("video", tokens.video))[: 1 + (tokens.video is not None)]:
             waiting[placeholder] = [part for part in parts if part.kind == kind]
-            if token_ids.count(placeholder) != len(waiting[placeholder]):
+            if (count := sum(token == placeholder for token in token_ids)) != len(waiting[placeholder]):
                 raise InputError(
-                    f"the prompt has {token_ids.count(placeholder)} {kind} placeholders (token {placeholder}) "
+                    f"the prompt has {count} {kind} placeholders (token {placeholder}) "
                     f"for {len(waiting[placeholder])} {kind}s; there must be one for each"
                 )
-        markers = self._video_markers(sight) if waiting[tokens.video] else []
-        opening, closing = markers[:1], markers[1:]
+        opening, closing = sight.wrappers(self.config, self.tokenizer)
         # Templates differ in which wrappers they write, so all of them go and the right ones are put back.
-        token_ids = _without_leading(token_ids, {tokens.start, *opening}, waiting)
-        token_ids = _without_leading(token_ids[::-1], {tokens.end, *closing}, waiting)[::-1]
+        token_ids = _without_leading(token_ids, opening, waiting)
+        token_ids = _without_leading(token_ids[::-1], closing, waiting)[::-1]
         items: list[Item] = []
         media = []
         clips = self._load_clips((waiting[token].pop(0) for token in token_ids if token in waiting), options)
         for token in token_ids:
             if token in waiting:
                 clip = next(clips)
-                pictures, seen = self.cut(clip)
-                written = sight.rule(self.config, clip, pictures)
-                items += [*opening, *written, *closing] if token == tokens.video else written
-                media.append(seen)
+                items += sight.layout(self.config, clip, sight.cut(self.config, clip), self.tokenizer)
+                (_, height, width, _), count = clip.frames.shape, sight.token_count(self.config, clip)
+                media.append(SeenMedia(clip.name, width, height, clip.frame_count, clip.fps, count))
             else:
                 items.append(token)
         return items, media
 
-    def _video_markers(self, sight: Sight) -> list[int]:
-        ids = []
-        for marker in sight.video_markers or ():
-            token_id = None if self.tokenizer is None else self.tokenizer.token_id(marker)
-            if token_id is None:
-                raise InputError(f"a video for a {self.config.family} model needs a tokenizer that has {marker}")
-            ids.append(token_id)
-        return ids
 
-
-def _without_leading(token_ids: list[int], wrappers: Container[int], placeholders: Container[int]) -> list[int]:
+def _without_leading(token_ids: list[int], wrappers: Container[int | None], placeholders: Container[int]) -> list[int]:
     """Drops each run of `wrappers` that leads up to a placeholder."""
     kept: list[int] = []
     for token in token_ids:
@@ -255,3 +221,10 @@ def _template_variables(template: ChatTemplate, options: PromptOptions) -> dict[
             hint = f"; did you mean {close[0]}?" if close else ""
             raise InputError(f"this model's chat template does not use {name}{hint}")
     return variables
+
+
+def __getattr__(name: str) -> Any:
+    """The first release had `GridPreprocessor` here, as `Sight`."""
+    if name != "Sight":
+        raise AttributeError(name)
+    return importlib.import_module("zoo.encoders.patches").GridPreprocessor

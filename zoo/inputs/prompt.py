@@ -4,31 +4,34 @@ import dataclasses
 import hashlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from zoo.configs.model import ModelConfig
 from zoo.errors import InputError
-from zoo.inputs.clip import Clip
 from zoo.inputs.tokenizer import Tokenizer
-from zoo.models.tower import Patches
+
+# What an encoder is called with: a pytree of arrays, such as the patches of a picture, or one tile of it.
+Piece = Any
 
 
 class Visual(NamedTuple):
     """A run of placeholder tokens for these pictures, at `offsets` [3, tokens] from the position reached so far."""
 
     token_id: int
-    pictures: Sequence[Patches]
+    pictures: Sequence[Piece]
     offsets: np.ndarray
     advance: int
+
+    @classmethod
+    def in_a_row(cls, token_id: int, pictures: Sequence[Piece], tokens: int) -> "Visual":
+        return cls(token_id, pictures, np.tile(np.arange(tokens), (3, 1)), tokens)
 
 
 # A token id, text still to be tokenised, or pictures.
 Item = int | str | Visual
-# A family's position rule: what one image or video becomes in the prompt.
-MediaRule = Callable[[ModelConfig, Clip, Sequence[Patches]], list[Item]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +49,7 @@ class SeenMedia:
 class Picture(NamedTuple):
     """Its features take the place of as many `tokens`, from `start`."""
 
-    patches: Patches
+    patches: Piece
     start: int
     tokens: int
 
@@ -79,7 +82,9 @@ class Prompt:
         """[length, 4]: what each token is and where. Equal beginnings leave equal caches."""
         identities = self.token_ids.astype(np.int64)
         for picture in self.pictures:
-            digest = hashlib.blake2b(np.asarray(picture.patches.pixels).data, digest_size=7).digest()
+            # Training runs store these digests, and for a grid of patches they have always been of its pixels alone.
+            arrays = [picture.patches.pixels] if hasattr(picture.patches, "grid") else jax.tree.leaves(picture.patches)
+            digest = hashlib.blake2b(b"".join(np.asarray(array).tobytes() for array in arrays), digest_size=7).digest()
             identities[picture.start : picture.start + picture.tokens] = -1 - int.from_bytes(digest)
         return np.column_stack([identities, *self.positions])
 

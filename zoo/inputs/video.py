@@ -14,8 +14,8 @@ from zoo.configs.media import QWEN3_VL_VIDEOS, VideoSettings
 from zoo.errors import InputError
 from zoo.inputs.animation import Animation, is_animation
 from zoo.inputs.cells import file_in, from_cell
-from zoo.inputs.clip import Clip
 from zoo.inputs.images import shown_image
+from zoo.inputs.preprocessor import Clip
 from zoo.inputs.resampling import resize_frame
 from zoo.inputs.sampling import Timeline, sample_frames
 from zoo.inputs.sizing import Size, frame_size

@@ -27,8 +27,8 @@ class Answerer:
     def __post_init__(self) -> None:
         # A mistake in the options is the job's, and would otherwise be written as every row's error.
         if (sight := self.processor.sight) is not None:
-            sight.images.with_options(**self.rendering.image_options)
-            sight.videos.with_options(**self.rendering.video_options)
+            sight.check_options("image", self.rendering.image_options)
+            sight.check_options("video", self.rendering.video_options)
         if self.processor.tokenizer is not None and not self.rendering.continue_final_message:
             self.prepare(Task(0, "", {"prompt": "?"}))
 

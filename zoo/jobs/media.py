@@ -11,8 +11,8 @@ from typing import Any
 
 from zoo.errors import InputError, JobError
 from zoo.inputs.cells import file_in, from_cell
-from zoo.inputs.clip import Clip
 from zoo.inputs.messages import MediaPart
+from zoo.inputs.preprocessor import Clip
 from zoo.inputs.processor import Processor, PromptOptions
 from zoo.inputs.sources import local_path, source_name
 from zoo.jobs.storage import explained, file_system, is_local, scheme_of

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from zoo.inputs.cells import file_in, from_cell, plain_data
-from zoo.inputs.clip import Clip
 from zoo.inputs.images import shown_image
+from zoo.inputs.preprocessor import Clip
 from zoo.inputs.video import Video
 from zoo.jobs.media import MediaFiles
 from zoo.jobs.rows import RESULT_KEYS, Record, Task

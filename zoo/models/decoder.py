@@ -30,9 +30,8 @@ from zoo.layers.taps import NO_TAP
 from zoo.layers.weights import Layer, Params, bind, held_dtype
 from zoo.models.cache import Cache, laid_out_state
 from zoo.models.offloaded import BorrowedExperts, OffloadedExperts, experts_of, with_experts
-from zoo.models.probe import Probe, Recorded, Visit, part
+from zoo.models.probe import TOWER_VALUES, Probe, ProbeTap, Recorded, part
 from zoo.models.programs import SHARED_PROGRAMS, Programs
-from zoo.models.tower_probe import TOWER_VALUES
 
 # Probing these leaves a layer's program as it is.
 _BETWEEN_LAYERS = {"embeddings", "hidden", "final_hidden", *TOWER_VALUES}
@@ -128,8 +127,8 @@ def forward(
     states = []
     probe = probe or {}
     in_layers = {name for name, _ in probe} - _BETWEEN_LAYERS
-    visit = Visit(probe, span.starts, span.counts)
-    x = visit("embeddings", x)
+    tap = ProbeTap(probe, span.starts, span.counts)
+    x = tap("embeddings", x)
     for index, block in enumerate(config.blocks):
         state = None if cache is None else cache.layers[index]
         layer, inside = params["blocks"][index], part(probe, in_layers, index)
@@ -147,11 +146,11 @@ def forward(
         if index < len(additions):
             x += additions[index]
         states.append(state)
-        visit.take(recorded, index)
-        x = visit("hidden", x, index)
+        tap.take(recorded, index)
+        x = tap("hidden", x, index)
     last = part(probe, ["final_hidden"], 0)
     hidden, recorded = programs.jit(_finish, static=(0,))(config.norm, params["norm"], x, span, places, last)
-    recorded |= visit.recorded
+    recorded |= tap.recorded
     return Forward(hidden, bookkeeping and dataclasses.replace(bookkeeping, layers=tuple(states)), recorded)
 
 
@@ -214,12 +213,12 @@ def _apply_block(
     state: State | None,
     probe: Probe,
 ) -> tuple[jax.Array, State | None, Recorded]:
-    visit = Visit(probe, span.starts, span.counts)
-    x, state, _ = bind(Block, config, x.shape[-1], norm, params=params)(x, span, state, visit)
-    if unseen := sorted({name for name, _ in probe} - visit.seen):
+    tap = ProbeTap(probe, span.starts, span.counts)
+    x, state, _ = bind(Block, config, x.shape[-1], norm, params=params)(x, span, state, tap)
+    if unseen := sorted({name for name, _ in probe} - tap.seen):
         raise InputError(f"a module that was put into this layer does not show {unseen[0]} to its tap")
     mesh = mesh_of(params)
-    return by_rows(x, mesh), laid_out_state(config.mixer, state, mesh), visit.recorded
+    return by_rows(x, mesh), laid_out_state(config.mixer, state, mesh), tap.recorded
 
 
 def _mix_and_route(
@@ -232,12 +231,12 @@ def _mix_and_route(
     probe: Probe,
 ) -> tuple[jax.Array, State | None, Recorded, jax.Array, Routing]:
     """A layer up to its router. The last two results are the experts' input, in which padding asks for no expert."""
-    block, visit = bind(Block, config, x.shape[-1], norm, params=params), Visit(probe, span.starts, span.counts)
-    x, normed, state = block.mix(x, span, state, visit)
-    routing = block.route(normed, visit)
+    block, tap = bind(Block, config, x.shape[-1], norm, params=params), ProbeTap(probe, span.starts, span.counts)
+    x, normed, state = block.mix(x, span, state, tap)
+    routing = block.route(normed, tap)
     assert routing is not None
     wanted = jnp.where(span.valid(x.shape[1])[..., None], routing.ids, NO_EXPERT)
-    return x, state, visit.recorded, normed, routing._replace(ids=wanted)
+    return x, state, tap.recorded, normed, routing._replace(ids=wanted)
 
 
 def _complete(
@@ -250,14 +249,14 @@ def _complete(
     routed: jax.Array,
     probe: Probe,
 ) -> tuple[jax.Array, Recorded]:
-    visit = Visit(probe, span.starts, span.counts)
-    return bind(Block, config, x.shape[-1], norm, params=params).complete(x, normed, routed, visit), visit.recorded
+    tap = ProbeTap(probe, span.starts, span.counts)
+    return bind(Block, config, x.shape[-1], norm, params=params).complete(x, normed, routed, tap), tap.recorded
 
 
 def _finish(
     norm: NormConfig, params: Params, x: jax.Array, span: Span, places: jax.Array, probe: Probe
 ) -> tuple[jax.Array, Recorded]:
-    visit = Visit(probe, span.starts, span.counts)
+    tap = ProbeTap(probe, span.starts, span.counts)
     return _reorder(
-        visit("final_hidden", bind(RmsNorm, x.shape[-1], norm, params=params)(x).astype(x.dtype)), places
-    ), visit.recorded
+        tap("final_hidden", bind(RmsNorm, x.shape[-1], norm, params=params)(x).astype(x.dtype)), places
+    ), tap.recorded

@@ -63,7 +63,7 @@ def _described(value: Any) -> Any:
         }
     if isinstance(value, int | float | np.number):
         return float(value)
-    return value if isinstance(value, str | None) else str(value)
+    return value if isinstance(value, str | None) else getattr(value, "__name__", None) or str(value)
 
 
 def _checksum(array: jax.Array | np.ndarray) -> Any:

@@ -17,7 +17,7 @@ Server = Callable[[Any, jax.Array, Routing], tuple[Any, jax.Array]]
 
 
 @dataclasses.dataclass
-class Loan:
+class CacheLease:
     """Whoever consumes a cache's `contents` puts the new ones here."""
 
     contents: Any
@@ -52,9 +52,9 @@ class OffloadedExperts(abc.ABC):
     def bank(self, name: str) -> Any:
         """The whole of `layout[name]`, outside the device."""
 
-    def lent(self) -> contextlib.AbstractContextManager[Loan]:
+    def lent(self) -> contextlib.AbstractContextManager[CacheLease]:
         """Whatever is cached on the device, for this thread alone."""
-        return contextlib.nullcontext(Loan(None))
+        return contextlib.nullcontext(CacheLease(None))
 
     def clear(self) -> None:  # noqa: B027
         """Forget whatever is cached on the device."""

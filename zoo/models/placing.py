@@ -85,3 +85,11 @@ def _padded(real: int, size: int, part: Any) -> Any:
     if real == size:
         return part
     return np.concatenate([np.asarray(part)[:real], np.zeros((size - real, *part.shape[1:]), part.dtype)])
+
+
+def describe_devices(model: Any) -> str:
+    if model.mesh is not None:
+        axes = ",".join(f"{axis}={size}" for axis, size in model.mesh.shape.items())
+        return f"{model.mesh.size} x {model.mesh.devices.flat[0].device_kind}, as {axes}"
+    held = (leaf for leaf in jax.tree.leaves(model.params) if isinstance(leaf, jax.Array))
+    return ", ".join(sorted({device.device_kind for leaf in held for device in leaf.devices()}))

@@ -15,6 +15,8 @@ from jax import lax
 from zoo.layers.taps import Recurrence, Tap
 from zoo.models.computation import Computation
 
+TOWER_VALUES = ("tower_hidden", "tower_features", "deepstack_features")
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +42,7 @@ Probe = dict[tuple[str, int], Site]
 Recorded = dict[tuple[str, int], jax.Array]
 
 
-class Visit(Tap):
+class ProbeTap(Tap):
     """One pass of a probe over a run of tokens. It lives inside a pure function, which returns its `recorded`."""
 
     def __init__(self, probe: Probe, starts: jax.Array, counts: jax.Array) -> None:

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from zoo.configs.decoder import BlockConfig, MixerConfig, MoeConfig, NormConfig
 from zoo.configs.model import ModelConfig
 from zoo.configs.rope import RopeConfig
+from zoo.encoders.encoder import encoder_class
 from zoo.errors import ConfigError, InputError
 from zoo.layers.kernels.dispatch import use_kernels
 from zoo.layers.mixers.mixer import MIXERS, declared, mixer_class
@@ -78,9 +79,7 @@ def values_of(config: ModelConfig, dtype: DTypeLike) -> dict[str, Value]:
         for name, shown in _shown_by(block.mixer, width, decoder.norm, decoder.rope, jnp.dtype(dtype)).items():
             shapes[name][index], types[name] = shown.shape, shown.dtype
     if (tower := config.vision) is not None:
-        shapes["tower_hidden"] = dict.fromkeys(range(tower.depth), (tower.patches_per_token, tower.width))
-        shapes["tower_features"] = {0: (width,)}
-        shapes["deepstack_features"] = dict.fromkeys(range(len(tower.deepstack_blocks)), (width,))
+        shapes |= {"tower_features": {0: (width,)}, **encoder_class(tower).value_shapes(tower)}
     return {name: Value(name, found, jnp.dtype(types.get(name, dtype))) for name, found in shapes.items() if found}
 
 

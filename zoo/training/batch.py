@@ -1,17 +1,18 @@
 """`Batch`: examples as arrays of a few shapes. Where the pictures lie is data, so moving them compiles nothing."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from zoo.configs.model import ModelConfig
+from zoo.encoders.encoder import encoder_class
 from zoo.errors import InputError
 from zoo.inputs.batch import Inputs, is_traced
 from zoo.inputs.buckets import length_bucket, power_of_two
-from zoo.models.tower import Patches
+from zoo.inputs.prompt import Piece
 from zoo.training.examples import Example
 
 
@@ -24,8 +25,8 @@ class Batch:
     valid: Any  # [batch, length]
     positions: Any  # [3, batch, length]
     weights: Any  # [batch, length]: how much predicting each token counts
-    pictures: Patches | None = None  # every field begins [pictures]
-    sources: Any = None  # [batch, length]: the token among all pictures' that stands here, or -1
+    pictures: Piece = None  # every array begins [pictures]
+    sources: Any = None  # [batch, length, 2]: the picture, and the token of it, that stands here; or -1
 
     @classmethod
     def from_token_ids(cls, token_ids: Any, valid: Any = None, weights: Any = None) -> "Batch":
@@ -43,7 +44,7 @@ class Batch:
         return micro_batches(config, examples, len(examples), 1)[0]
 
     def __repr__(self) -> str:
-        pictures = 0 if self.pictures is None else np.shape(self.pictures.valid)[-2]
+        pictures = 0 if self.pictures is None else len(jax.tree.leaves(self.pictures)[0])
         return f"Batch(token_ids={list(np.shape(self.token_ids))}, pictures={pictures})"
 
 
@@ -57,19 +58,20 @@ def micro_batches(config: ModelConfig, examples: Sequence[Example], rows: int, c
     most_pictures = max(sum(len(example.prompt.pictures) for example in group) for group in groups)
     if not most_pictures:
         return batches
-    slots = _slots(config, [picture.patches for example in examples for picture in example.prompt.pictures])
-    some = next(picture.patches for example in examples for picture in example.prompt.pictures)
-    blank = _resized(some, slots)._replace(valid=np.zeros(slots, bool))
-    return [
-        _with_pictures(config, batch, group, blank, power_of_two(most_pictures))
-        for batch, group in zip(batches, groups, strict=True)
-    ]
+    pieces = [picture.patches for example in examples for picture in example.prompt.pictures]
+    pieces = encoder_class(config.vision).alike(config.vision, pieces)
+    # The spare places repeat a picture, whose features no token takes.
+    alike, spare, count = iter(pieces), pieces[0], power_of_two(most_pictures)
+    return [_with_pictures(batch, group, alike, spare, count) for batch, group in zip(batches, groups, strict=True)]
 
 
-def stacked_pictures(config: ModelConfig, pictures: Sequence[Patches], slots: int | None = None) -> Patches:
-    """Every field begins [pictures]. Each has `slots` patches, by default a bucket for the largest."""
-    slots = slots or _slots(config, pictures)
-    return Patches(*map(np.stack, zip(*(_resized(patches, slots) for patches in pictures), strict=True)))
+def stacked_pictures(config: ModelConfig, pictures: Sequence[Piece]) -> Piece:
+    """Every array begins [pictures]."""
+    return _stacked(encoder_class(config.vision).alike(config.vision, pictures))
+
+
+def _stacked(pieces: Sequence[Piece]) -> Piece:
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *pieces)
 
 
 def _text(examples: Sequence[Example], rows: int, length: int) -> Batch:
@@ -84,30 +86,13 @@ def _text(examples: Sequence[Example], rows: int, length: int) -> Batch:
     return batch
 
 
-def _slots(config: ModelConfig, pictures: Sequence[Patches]) -> int:
-    """Finer than the buckets of inference, since a step pays for the padding of every picture three times."""
-    needed = max(int(np.flatnonzero(patches.valid)[-1]) + 1 for patches in pictures)
-    assert config.vision is not None
-    multiple = (config.vision.window or config.vision.merge_size) ** 2
-    return -(-length_bucket(needed) // multiple) * multiple
-
-
-def _resized(patches: Patches, slots: int) -> Patches:
-    def fit(array: Any) -> np.ndarray:
-        spare = slots - len(array)
-        return array[:slots] if spare <= 0 else np.pad(array, [(0, spare)] + [(0, 0)] * (array.ndim - 1))
-
-    return patches._replace(pixels=fit(patches.pixels), coordinates=fit(patches.coordinates), valid=fit(patches.valid))
-
-
-def _with_pictures(config: ModelConfig, batch: Batch, examples: Sequence[Example], blank: Patches, count: int) -> Batch:
-    assert config.vision is not None
-    slots, sources = np.size(blank.valid), np.full(batch.valid.shape, -1, np.int32)
-    pictures: list[Patches] = []
+def _with_pictures(
+    batch: Batch, examples: Sequence[Example], alike: Iterator[Piece], spare: Piece, count: int
+) -> Batch:
+    sources = np.full((*batch.valid.shape, 2), -1, np.int32)
+    pictures: list[Piece] = []
     for row, example in enumerate(examples):
-        for patches, start, tokens in example.prompt.pictures:
-            first = len(pictures) * slots // config.vision.patches_per_token
-            sources[row, start : start + tokens] = first + np.arange(tokens)
-            pictures.append(patches)
-    pictures += [blank] * (count - len(pictures))
-    return dataclasses.replace(batch, pictures=stacked_pictures(config, pictures, slots), sources=sources)
+        for _, start, tokens in example.prompt.pictures:
+            sources[row, start : start + tokens] = [(len(pictures), token) for token in range(tokens)]
+            pictures.append(next(alike))
+    return dataclasses.replace(batch, pictures=_stacked(pictures + [spare] * (count - len(pictures))), sources=sources)

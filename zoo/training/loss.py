@@ -11,17 +11,18 @@ from jax import lax
 
 from zoo.configs.decoder import DecoderConfig
 from zoo.configs.model import ModelConfig
+from zoo.encoders.encoder import encode
 from zoo.layers.kernels.dispatch import on_cpu
 from zoo.layers.weights import Params, replacements_in
-from zoo.models import decoder, tower
+from zoo.models import decoder
 from zoo.models.probe import Probe, Recorded, Site, column_positions
 from zoo.models.programs import SHARED_PROGRAMS, Programs
 from zoo.training.batch import Batch
 
 # Logits held at once: 64 MB on a CPU and 512 MB elsewhere, in float32.
 _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**24, 2**27
-# Small pictures go through the tower side by side, up to this many patches.
-_PATCHES_TOGETHER = 2048
+# Small pictures go through the tower side by side, up to this many values of pixels.
+_VALUES_TOGETHER = 3 * 2**20
 
 
 class Losses(NamedTuple):
@@ -135,12 +136,9 @@ def _streams(config: ModelConfig, params: Params, batch: Batch) -> list[jax.Arra
     text = decoder.embed(config.decoder, params["decoder"], batch.token_ids)
     if batch.pictures is None:
         return [text]
-    encode = functools.partial(tower.encode, config.vision, params["tower"])
-    count, patches = jnp.shape(batch.pictures.valid)
-    if count * patches <= _PATCHES_TOGETHER:
-        features = jax.vmap(encode)(batch.pictures)
-    else:
-        features = lax.map(encode, batch.pictures)
-    pooled = features.swapaxes(0, 1).reshape(features.shape[1], -1, features.shape[-1])
-    placed = jnp.take(pooled, batch.sources, axis=1, mode="clip")
-    return [jnp.where(batch.sources[..., None] >= 0, new, 0 if index else text) for index, new in enumerate(placed)]
+    run = functools.partial(encode, config.vision, params["tower"])
+    together = max(map(jnp.size, jax.tree.leaves(batch.pictures))) <= _VALUES_TOGETHER
+    features = jax.vmap(run)(batch.pictures) if together else lax.map(run, batch.pictures)
+    pictures, tokens = jnp.unstack(jnp.asarray(batch.sources), axis=-1)
+    placed = jnp.moveaxis(features.at[pictures, :, tokens].get(mode="clip"), 2, 0).astype(text.dtype)
+    return [jnp.where(pictures[..., None] >= 0, new, 0 if index else text) for index, new in enumerate(placed)]

@@ -19,7 +19,7 @@ Trainable = dict[str, jax.Array]
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Hole:
+class Placeholder:
     """Where the trainable weight `name` belongs, and in which type."""
 
     name: str
@@ -46,7 +46,7 @@ def matching(names: Sequence[str], patterns: Sequence[str], what: str) -> set[st
 
 
 def partition(params: Params, *, freeze: str | Sequence[str] = ()) -> tuple[Trainable, Params]:
-    """Float32 copies of the weights that train, by dotted name, and `params` with a `Hole` for each.
+    """Float32 copies of the weights that train, by dotted name, and `params` with a `Placeholder` for each.
 
     A model with adapters trains those alone. Otherwise every weight trains, and none of those may be quantised.
     """
@@ -68,7 +68,7 @@ def partition(params: Params, *, freeze: str | Sequence[str] = ()) -> tuple[Trai
             "train a LoRA adapter over it (with_lora, --lora-rank), or load the model without quantising"
         )
     trainable = {name: jnp.array(leaf, jnp.float32, copy=True) for name, leaf in named.items() if name in wanted}
-    rest = [Hole(name, leaf.dtype) if name in wanted else leaf for name, leaf in named.items()]
+    rest = [Placeholder(name, leaf.dtype) if name in wanted else leaf for name, leaf in named.items()]
     return trainable, jax.tree.unflatten(structure, rest)
 
 
@@ -76,6 +76,6 @@ def combine(trainable: Trainable, frozen: Params) -> Params:
     """The inverse of `partition`."""
 
     def fill(node: Any) -> Any:
-        return trainable[node.name].astype(node.dtype) if isinstance(node, Hole) else node
+        return trainable[node.name].astype(node.dtype) if isinstance(node, Placeholder) else node
 
-    return jax.tree.map(fill, frozen, is_leaf=lambda node: isinstance(node, Hole))
+    return jax.tree.map(fill, frozen, is_leaf=lambda node: isinstance(node, Placeholder))

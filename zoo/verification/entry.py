@@ -13,6 +13,7 @@ from typing import Any
 from zoo.api.loading import is_diffusers, load
 from zoo.api.opening import open_checkpoint
 from zoo.api.request import Request
+from zoo.checkpoint.shards import SafetensorsReader
 from zoo.checkpoint.source import Source, open_file, open_source
 from zoo.configs import quantization
 from zoo.configs.fields import Fields
@@ -76,7 +77,9 @@ def _of_language_model(
 ) -> list[Step]:
     # The memory plan is for a whole model, which neither side ever holds.
     request = Request.of("float32", "single")
-    opened = open_checkpoint(source, source.small_files(), overrides, request, check_memory=False)
+    opened = open_checkpoint(
+        source.name, SafetensorsReader(source), source.small_files(), overrides, request, check_memory=False
+    )
     layers = len(opened.config.decoder.blocks)
     with progress_bar("Comparing", progress, total=2 * layers, unit="layer") as bar:
         ours = trace(opened, prompt, image, bar.update)

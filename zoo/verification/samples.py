@@ -23,7 +23,9 @@ def conversation(prompt: str | None, *, with_image: bool) -> list[dict[str, Any]
     turns = _TURNS if prompt is None else [("user", prompt)]
     messages: list[dict[str, Any]] = [{"role": role, "content": text} for role, text in turns]
     if with_image:
-        messages[-1]["content"] = [{"type": "image"}, {"type": "text", "text": turns[-1][1]}]
+        # Some templates for vision models misread content that is a string.
+        messages = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
+        messages[-1]["content"].insert(0, {"type": "image"})
     return messages
 
 

@@ -82,4 +82,6 @@ def _prompt_for(model: Model, text: str | None, source: Any) -> tuple[Any, Image
         raise InputError("a prompt was given, but this model has no tokenizer (tokenizer.json)")
     if image is None or tokens is None:
         return ids, None
-    return np.append(tokens.image, ids[~np.isin(ids, dataclasses.astuple(tokens))]), image
+    return np.append(
+        tokens.image, ids[~np.isin(ids, [token for token in vars(tokens).values() if token is not None])]
+    ), image

@@ -1,20 +1,19 @@
 """How the Qwen families lay pictures out in a prompt."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from zoo.configs.model import ModelConfig
-from zoo.inputs.clip import Clip
-from zoo.inputs.patches import token_grid
+from zoo.encoders.patches import Patches, token_grid
+from zoo.inputs.preprocessor import Clip
 from zoo.inputs.prompt import Item, Visual
-from zoo.models.tower import Patches
 
 
 def corner_block(config: ModelConfig, clip: Clip, pictures: Sequence[Patches], times: Sequence[int]) -> list[Item]:
     """Pictures at these time offsets, counted from their top left. Text resumes after the largest offset."""
-    tokens = config.media_tokens
-    assert config.vision is not None and tokens is not None
+    tokens: Any = config.media_tokens
     _, rows, columns = token_grid(clip, config.vision)
     offsets = np.stack(np.meshgrid(times, np.arange(rows), np.arange(columns), indexing="ij")).reshape(3, -1)
     placeholder = tokens.image if clip.timestamps is None else tokens.video

@@ -3,10 +3,10 @@
 from typing import Literal
 
 from zoo.checkpoint.names import NameTable
-from zoo.checkpoint.shards import Listing
+from zoo.checkpoint.reader import Listing
 from zoo.configs.decoder import BlockConfig, DeltaNetConfig, MoeConfig
 from zoo.configs.model import ModelConfig
-from zoo.models.weights import LanguageModel
+from zoo.language_model import LanguageModel
 
 # "fused" is [experts, out, in] and "transposed" is [experts, in, out], under the same names.
 ExpertLayout = Literal["separate", "fused", "transposed"]

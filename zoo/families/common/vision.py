@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from zoo.checkpoint.names import NameTable
-from zoo.checkpoint.shards import Listing
+from zoo.checkpoint.reader import Listing
 from zoo.configs.fields import Fields
 from zoo.configs.model import MediaTokens, ModelConfig
 from zoo.configs.vision import Activation, VisionConfig
@@ -21,7 +21,7 @@ _SIZE_KEYS = {
     "temporal_patch_size": "temporal_patch_size",
     "merge_size": "spatial_merge_size",
 }
-_ACTIVATIONS: dict[str, Activation] = {
+TOWER_ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu": "gelu",
@@ -58,7 +58,7 @@ def read_qwen3_tower(vision: Fields, deepstack: tuple[int, ...] = ()) -> VisionC
         raise vision.error("num_position_embeddings", f"must be a square number, not {entries}")
     return dataclasses.replace(
         read_tower(vision, VisionConfig(depth=27, width=1152, heads=16, mlp_width=4304, out_width=3584)),
-        activation=_ACTIVATIONS[vision.choice("hidden_act", _ACTIVATIONS, "gelu_pytorch_tanh")],
+        activation=TOWER_ACTIVATIONS[vision.choice("hidden_act", TOWER_ACTIVATIONS, "gelu_pytorch_tanh")],
         position_table=math.isqrt(entries),
         deepstack_blocks=vision.integers("deepstack_visual_indexes", deepstack) if deepstack else (),
     )
@@ -70,7 +70,7 @@ def write_multimodal(config: ModelConfig, text: dict[str, Any], **vision_keys: A
     assert tower is not None and tokens is not None
     vision = {key: getattr(tower, ours) for ours, key in _SIZE_KEYS.items()} | {
         "out_hidden_size": tower.out_width,
-        "hidden_act": next(name for name, kind in _ACTIVATIONS.items() if kind == tower.activation),
+        "hidden_act": next(name for name, kind in TOWER_ACTIVATIONS.items() if kind == tower.activation),
         "rope_parameters": {"rope_type": "axial", "rope_theta": tower.rope_theta},
     }
     if tower.position_table is not None:

@@ -12,11 +12,11 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from zoo.api.vae import Vae
 from zoo.configs.vae import VaeConfig
 from zoo.errors import NoReferenceError
 from zoo.layers.weights import Params, bind
-from zoo.models.vae import VaeDecoder, VaeEncoder
+from zoo.vae.autoencoder import VaeDecoder, VaeEncoder
+from zoo.vae.model import Vae
 from zoo.verification.reference.staging import quiet, staged
 from zoo.verification.report import Step
 

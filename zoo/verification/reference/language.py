@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from zoo.checkpoint.origin import Origin
+from zoo.configs.vision import TiledVisionConfig
 from zoo.verification.reference.prompts import compare_prompts
 from zoo.verification.reference.routing import settle_ties
 from zoo.verification.reference.staging import quiet, staged
@@ -27,7 +28,9 @@ def compare_language_model(origin: Origin, ours: Trace, advance: Callable[[], ob
         if arguments is None:
             return steps
         theirs, follower = Streamed(folder, sees=ours.image is not None, advance=advance), _Follower(ours, steps)
-        if ours.image is not None:
+        if isinstance(ours.config.vision, TiledVisionConfig) and ours.image is not None:
+            follower.follow_tiles(theirs.model.model)
+        elif ours.image is not None:
             both = ours.inputs.positions, theirs.model.model.get_rope_index(**arguments)[0]
             steps.append(Step.of_tokens("positions", *(positions[:, 0].T.tolist() for positions in both)))
             follower.follow_tower(theirs.model.model.visual)
@@ -51,16 +54,27 @@ class _Follower:
             self._after(tower.deepstack_merger_list[index], f"deepstack merger {index}", features[0, places])
         self._after(tower.merger, "tower merger", values["tower_features"][0, places])
 
+    def follow_tiles(self, model: Any) -> None:
+        values, tower, pictures = self._ours.values, self._ours.config.vision, self._ours.inputs.pictures
+        places = np.array([picture.start + np.arange(picture.tokens) for picture in pictures])
+        side = tower.patches_a_side // tower.merge_size
+        for index, block in enumerate(model.vision_model.encoder.layers):
+            by_token = values["tower_hidden"][index][0, places].reshape(len(places), side, side, tower.merge_size, -1)
+            self._after(block, f"tower block {index}", by_token.swapaxes(2, 3).reshape(len(places), -1, tower.width))
+        self._after(model.connector, "tower merger", values["tower_features"][0, places])
+
     def follow_decoder(self, decoder: Any) -> None:
-        values = self._ours.values
+        values, norm = self._ours.values, getattr(decoder, "embedding_norm", None) or decoder.norm
         self._before(decoder.layers[0], "embeddings", values["embeddings"])
         # Deepstack features are added between the layers, so a layer's result is taken where the next one gets it.
-        for index, following in enumerate([*decoder.layers[1:], decoder.norm]):
+        for index, following in enumerate([*decoder.layers[1:], norm]):
             self._before(following, f"layer {index}", values["hidden"][index])
         for index, ids in values.get("expert_ids", {}).items():
-            router = decoder.layers[index].mlp.gate
+            (router,) = (
+                part for name, part in decoder.layers[index].named_modules() if name.endswith((".gate", ".router"))
+            )
             router.register_forward_hook(functools.partial(self._route, torch.tensor(ids[0]).long()))
-        self._after(decoder.norm, "final norm", values["final_hidden"])
+        self._after(norm, "final norm", values["final_hidden"])
 
     def _before(self, module: Any, name: str, ours: np.ndarray) -> None:
         module.register_forward_pre_hook(lambda _, given: (self._replaced(name, ours, given[0]), *given[1:]))

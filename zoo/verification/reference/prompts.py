@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 
+from zoo.configs.vision import TiledVisionConfig
 from zoo.verification.report import Step
 from zoo.verification.trace import Trace
 
@@ -28,13 +29,18 @@ def compare_prompts(folder: Path, ours: Trace) -> tuple[list[Step], dict[str, An
     if images is None:
         return steps, arguments
     seen = images(images=[ours.image], return_tensors="pt")
-    pixels, their_pixels = _our_pixels(ours), _their_pixels(ours, seen)
+    if is_tiled := isinstance(ours.config.vision, TiledVisionConfig):
+        pixels = np.stack([picture.patches.normalized() for picture in ours.inputs.pictures])
+        their_pixels = seen["pixel_values"][0].numpy().transpose(0, 2, 3, 1)
+    else:
+        pixels, their_pixels = _our_pixels(ours), _their_pixels(ours, seen)
     if pixels.shape != their_pixels.shape:
         return [*steps, Step.of_vectors("pixels", pixels, their_pixels)], None
     # As one vector, since a grey patch is all zeros.
     steps.append(Step.of_vectors("pixels", pixels.ravel(), their_pixels.ravel()))
     assert ours.config.media_tokens is not None
-    return steps, {**arguments, **seen, "mm_token_type_ids": (token_ids == ours.config.media_tokens.image).int()}
+    kinds = {} if is_tiled else {"mm_token_type_ids": (token_ids == ours.config.media_tokens.image).int()}
+    return steps, {**arguments, **seen, **kinds}
 
 
 def _token_ids(folder: Path, ours: Trace, images: Any) -> list[int]:

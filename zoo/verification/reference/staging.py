@@ -24,11 +24,11 @@ def staged(origin: Origin) -> Iterator[Path]:
         # JSON has one kind of number, but transformers refuses the -5 that Ling's configs have here.
         values |= {key: float(values[key]) for key in ["kda_lower_bound"] if values.get(key) is not None}
         (folder / "config.json").write_text(json.dumps(values))
-        shards = dict.fromkeys(tensor.file for tensor in origin.tensors.values())
-        links = {shard: f"{number}.safetensors" for number, shard in enumerate(shards)}
+        tensors: Any = origin.tensors
+        links = {shard: f"{number}.safetensors" for number, shard in enumerate(sorted(origin.stored_files()))}
         for shard, link in links.items():
             (folder / link).symlink_to(shard)
-        index = {"metadata": {}, "weight_map": {name: links[tensor.file] for name, tensor in origin.tensors.items()}}
+        index = {"metadata": {}, "weight_map": {name: links[tensor.file] for name, tensor in tensors.items()}}
         (folder / f"{origin.stem}.safetensors.index.json").write_text(json.dumps(index))
         yield folder
 

@@ -1,0 +1,1 @@
+"""Where a model's weights go, and whether they fit."""

@@ -1,0 +1,1 @@
+"""The VAE of latent diffusion models, from its layers to its files."""
