@@ -96,7 +96,7 @@ def picture_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
     for name, side in (("qwen3.5-35b-a3b", 1024), ("qwen2.5-vl-7b", 1008)):
         config = harness.preset(name, 0)
         processor, image = Processor(config, sight=read_sight(config, {})), np.zeros((side, side, 3), np.uint8)
-        patches = processor.cut(processor.load_clip(MediaPart("image", image, {}), PromptOptions()))[0][0]
+        patches = processor.sight.cut(config, processor.load_clip(MediaPart("image", image, {}), PromptOptions()))[0]
         vision = config.vision
         if layers is not None:
             vision = dataclasses.replace(vision, depth=2, full_attention_blocks=(1,) if vision.window else ())

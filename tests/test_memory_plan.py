@@ -44,7 +44,7 @@ def t4(monkeypatch):
     """The memory of a free Colab runtime."""
     monkeypatch.setattr(memory, "free_device_bytes", lambda: 15 * GB)
     monkeypatch.setattr(memory, "free_host_bytes", lambda: 12 * GB)
-    for module in ("memory.plan", "memory.remedies", "generation.steps", "layers.attend", "layers.experts"):
+    for module in ("memory.plan", "memory.remedies", "inputs.buckets", "layers.attend", "layers.experts"):
         monkeypatch.setattr(f"zoo.{module}.on_cpu", lambda: False)
 
 

@@ -31,7 +31,7 @@ def test_a_model(demo):
     count = sum(leaf.size for leaf in jax.tree.leaves(demo.params))
     assert shown(demo)[0] == f"qwen3_5_moe model, {count:,} parameters"
     assert facts(demo) == {
-        "layers": "1 Gated DeltaNet and 1 attention, of width 64",
+        "layers": "1 GatedDeltaNet and 1 Attention, of width 64",
         "experts": "2 of 8 for each token, in 2 layers",
         "context": "2,048 tokens",
         "tower": "depth 1, for images and video",

@@ -222,7 +222,7 @@ def test_worked_example_of_an_image(seeing):
 
 def test_worked_example_of_a_video(seeing):
     clip = blank_clip(2, 3, [0, 0.4, 1, 1.4])
-    items = ling3.centered_rule(seeing.model.config, clip, seeing.model.processor.cut(clip)[0])
+    items = ling3.centered_rule(seeing.model.config, clip, seeing.model.processor.sight.cut(seeing.model.config, clip))
     assert [item for item in items if isinstance(item, str)] == ["<0.2 seconds>", "<1.2 seconds>"]
     two_token_times = [part for item in items for part in ([1, 2] if isinstance(item, str) else [item])]
     prompt = build_prompt([ling.VIDEO_START, *two_token_times, ling.VIDEO_END], None)

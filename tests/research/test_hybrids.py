@@ -72,7 +72,7 @@ def test_the_format_holds_every_decoder():
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("kind", "mamba", r"decoder.blocks\[1\].mixer.kind is 'mamba', which is not implemented"),
+        ("kind", "mamba", r"decoder.blocks\[1\].mixer is of the kind 'mamba', which no mixer has"),
         ("haeds", 3, "haeds is not known; the keys here are heads"),
         ("heads", None, "heads is missing"),
         ("heads", 0.5, "heads must be a whole number"),

@@ -23,7 +23,7 @@ def test_a_video_and_a_later_image(saved, tmp_path):
     talk = chat([{"type": "video", "fps": 2}, {"type": "text", "text": "What?"}], "Snow.", [{"type": "image"}], "More.")
     example = chat_example(model.processor, talk, images=image, videos=[list(frames)])
     batch = Batch.from_examples(model.config, [example])
-    assert batch.pictures.valid.any(axis=1).tolist() == [True, True, True, False]
+    assert len(batch.pictures.valid) == 4 and np.unique(batch.sources[..., 0]).tolist() == [-1, 0, 1, 2]
     trainable, frozen = partition(model.params)
     found, metrics = jax.jit(functools.partial(gradients, model.config))(trainable, frozen, batch)
 

@@ -1,6 +1,5 @@
 """Rows that decode together: their state on the device, kept in step with what the host knows of them."""
 
-import dataclasses
 import functools
 import time
 from collections.abc import Sequence
@@ -96,15 +95,11 @@ class Slots:
         self.rows[slot], source.rows[source_slot] = source.rows[source_slot], None
 
     def grow(self, capacity: int) -> None:
-        # A layer at a time, so that the device never holds the old cache and the new one whole.
-        layers, self.cache = list(self.cache.layers), dataclasses.replace(self.cache, layers=())
-        for index in range(len(layers)):
-            (layers[index],) = dataclasses.replace(self.cache, layers=(layers[index],)).grown(capacity).layers
         if self._state is not None:
             history = self._state.history
             token_ids = jnp.pad(history.token_ids, ((0, 0), (0, capacity - self.cache.capacity)))
             self._state = self._state._replace(history=history._replace(token_ids=token_ids))
-        self.cache = dataclasses.replace(self.cache, layers=tuple(layers), capacity=capacity)
+        self.cache = self.cache.grown(capacity)
         self._set_program()
 
     def _active(self) -> np.ndarray:
