@@ -134,7 +134,7 @@ def test_the_table_is_made_again_only_if_the_shapes_call_for_it(
 ):
     tensors, made, make = respell(read_tensors(hybrid_folder)), [], Prefixes.name_table
     # As on the hub, where only the index is known before the download.
-    monkeypatch.setattr("zoo.checkpoint.tensors.Safetensors.listing", lambda *_, **__: dict.fromkeys(tensors))
+    monkeypatch.setattr("zoo.checkpoint.shards.SafetensorsReader.listing", lambda *_, **__: dict.fromkeys(tensors))
     monkeypatch.setattr(Prefixes, "name_table", lambda *args: made.append(args) or make(*args))
     assert same_params(zoo.load(with_tensors(hybrid_folder, tmp_path / "model", tensors)).params, hybrid.params)
     assert len(made) == tables
