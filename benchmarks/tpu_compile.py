@@ -56,13 +56,15 @@ def decoder_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
     import jax.numpy as jnp
     import numpy as np
 
-    from zoo.generation import loop, steps
+    from zoo.engine import loop
+    from zoo.engine.settings import History
     from zoo.inputs.batch import Inputs
     from zoo.language_model import LanguageModel
     from zoo.memory.footprint import cache_layout
+    from zoo.steps import tokens as steps
 
     config = harness.preset("qwen3.5-35b-a3b", layers)
-    params, vocab = described_params(LanguageModel(config), mesh), config.decoder.vocab_size
+    params = described_params(LanguageModel(config), mesh)
     cache = cache_layout(config.decoder, BATCH, 2 * LENGTH, jnp.dtype("bfloat16"), mesh)
 
     def prefill(params: Any, cache: Any, token_ids: Any) -> Any:
@@ -71,12 +73,14 @@ def decoder_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
     chunk = whole(mesh, np.zeros((BATCH, default_chunk(BATCH)), np.int32))
     yield f"prefill, {BATCH} x {chunk.shape[1]} at a time", prefill, (params, cache, chunk), (1,)
 
-    whole_number, real = np.int32(0), np.float32(0)
-    rows = np.zeros((BATCH, 2), np.uint32), np.zeros(BATCH, np.int32)
-    controls = loop.Controls(*rows, None, whole_number, np.zeros(vocab, bool), real, whole_number, *[real] * 4, [])
-    controls, state, count = whole(mesh, (controls, loop.no_rows.eval_shape(BATCH, 2 * LENGTH, vocab), whole_number))
+    counts, pairs = np.zeros(BATCH, np.int32), np.zeros((BATCH, 2), np.uint32)
+    controls = loop.Controls(
+        pairs, counts, np.zeros((BATCH, 16), np.int32), counts, np.zeros((5, BATCH), np.float32), None, []
+    )
+    history = History(np.zeros((BATCH, 2 * LENGTH + 1), np.int32), counts, counts)
+    operands = whole(mesh, (controls, history, np.zeros(BATCH, bool), None, np.zeros(2, np.int32)))
     burst = functools.partial(loop.burst, config, loop.Variant(None, None))
-    yield f"decode loop, {BATCH} rows", burst, (params, controls, cache, state, count), (2, 3)
+    yield f"decode loop, {BATCH} rows", burst, (params, cache, *operands), (1,)
 
 
 def picture_programs(mesh: Any, layers: int | None) -> Iterator[Program]:

@@ -16,6 +16,8 @@ if QUICK:
     if importlib.metadata.version("jaxlib").startswith("0.10."):
         flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}".strip()
+# Programs from an earlier run would hide a fault in compiling, and would fill the developer's own cache.
+os.environ["ZOO_COMPILATION_CACHE"] = "0"
 
 
 # These import the references at their top. Everything else runs, or skips itself, without them.
@@ -68,3 +70,34 @@ def dense(tmp_path_factory):
     from tests.support.tiny import DENSE, write_checkpoint
 
     return zoo.load(write_checkpoint(DENSE, tmp_path_factory.mktemp("dense")), dtype="float32")
+
+
+@pytest.fixture
+def bursts(monkeypatch):
+    """(slots, capacity, active rows) of each burst of the decode loop."""
+    from zoo.engine.runner import Runner
+
+    seen, burst = [], Runner.burst
+
+    def watched(self, variant, cache, controls, history, active, *rest):
+        seen.append((cache.batch, cache.capacity, int(active.sum())))
+        return burst(self, variant, cache, controls, history, active, *rest)
+
+    monkeypatch.setattr(Runner, "burst", watched)
+    return seen
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """(rows, columns, real tokens) of each chunk of prefill."""
+    from zoo.inputs.batch import Inputs
+
+    seen, columns = [], Inputs.columns
+
+    def watched(self, start, size):
+        token_ids, valid, positions = columns(self, start, size)
+        seen.append((*valid.shape, int(valid.sum())))
+        return token_ids, valid, positions
+
+    monkeypatch.setattr(Inputs, "columns", watched)
+    return seen

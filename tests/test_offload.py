@@ -12,7 +12,7 @@ import zoo
 from tests.support.compare import assert_close
 from tests.support.fp8 import raw_tensors
 from tests.support.tiny import DENSE, token_ids, write_checkpoint
-from zoo.generation import bursts
+from zoo.engine import runner
 from zoo.layers.router import Routing
 from zoo.memory.offload import cached, on_disk, pinned
 from zoo.models.offloaded import offloaded_experts
@@ -135,7 +135,7 @@ def test_threads_and_interruptions(hybrid, hybrid_folder, monkeypatch, module, w
 
 def test_an_interruption_while_compiling_keeps_the_caches(hybrid_folder, monkeypatch):
     model = zoo.load(hybrid_folder, pin_experts=True, **SMALL_CACHE)
-    monkeypatch.setattr(bursts, "_burst_with_caches", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(runner, "_burst_with_caches", mock.Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         reply_of(model)
     assert all(model.expert_cache_counts().misses.values())

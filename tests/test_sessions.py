@@ -12,8 +12,8 @@ import pytest
 import zoo
 from tests.support.compare import assert_close, compilations, relative_error
 from tests.support.tiny import VOCAB, token_ids
-from zoo.generation import embedded
 from zoo.models.programs import ProgramCache
+from zoo.steps import embedded
 
 CAPACITY = 16
 

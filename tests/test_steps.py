@@ -8,7 +8,7 @@ import pytest
 import zoo
 from tests.support.compare import assert_close, relative_error
 from tests.support.tiny import HYBRID, VOCAB, picture, token_ids
-from zoo.generation import steps
+from zoo.steps import tokens as steps
 
 
 @pytest.fixture(params=["hybrid", "dense"])

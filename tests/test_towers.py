@@ -10,8 +10,8 @@ import zoo
 from tests.support.compare import assert_close, compilations
 from tests.support.tiny import HYBRID, picture
 from zoo.configs.presets import QWEN2_5_VL_TOWER
-from zoo.encoders.encoder import encode
 from zoo.encoders import patches as cutting
+from zoo.encoders.encoder import encode
 
 SMALL = {"depth": 2, "width": 24, "heads": 2, "mlp_width": 36, "out_width": 40}
 WINDOWED = dataclasses.replace(

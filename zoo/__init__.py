@@ -22,14 +22,14 @@ if TYPE_CHECKING:
     from zoo.api.model import Model
     from zoo.checkpoint.reader import Reader, Tensor
     from zoo.encoders.encoder import Encoder
+    from zoo.engine.conversation import Conversation
+    from zoo.engine.engine import Engine
+    from zoo.engine.reply import Reply, Stream
+    from zoo.engine.request import Request
+    from zoo.engine.sampling import sample
+    from zoo.engine.scoring import Score
+    from zoo.engine.settings import History
     from zoo.families.custom import hybrid
-    from zoo.generation.conversation import Conversation
-    from zoo.generation.reply import Reply
-    from zoo.generation.sampling import sample
-    from zoo.generation.scoring import Score
-    from zoo.generation.session import DecodeSession
-    from zoo.generation.settings import History
-    from zoo.generation.stream import Stream
     from zoo.inputs.batch import Inputs
     from zoo.inputs.images import read_image
     from zoo.inputs.preprocessor import Clip, Preprocessor
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from zoo.models.cache import Cache
     from zoo.probing.requests import Edit, Place, Record
     from zoo.pruning import ExpertUse
+    from zoo.steps.session import DecodeSession
     from zoo.vae.model import Vae
     from zoo.verification.entry import verify
     from zoo.verification.report import Verification
@@ -56,12 +57,14 @@ _HOMES = {
     "Model": "api.model",
     "MemoryPlan": "memory.plan",
     "Vae": "vae.model",
-    "Conversation": "generation.conversation",
-    "DecodeSession": "generation.session",
-    "Reply": "generation.reply",
-    "Stream": "generation.stream",
-    "History": "generation.settings",
-    "sample": "generation.sampling",
+    "Conversation": "engine.conversation",
+    "DecodeSession": "steps.session",
+    "Engine": "engine.engine",
+    "Request": "engine.request",
+    "Reply": "engine.reply",
+    "Stream": "engine.reply",
+    "History": "engine.settings",
+    "sample": "engine.sampling",
     "Inputs": "inputs.batch",
     "Cache": "models.cache",
     "read_image": "inputs.images",
@@ -80,7 +83,7 @@ _HOMES = {
     "Record": "probing.requests",
     "Edit": "probing.requests",
     "Place": "probing.requests",
-    "Score": "generation.scoring",
+    "Score": "engine.scoring",
     "ExpertUse": "pruning",
     "hybrid": "families.custom",
     "verify": "verification.entry",
@@ -96,6 +99,7 @@ __all__ = [
     "DecodeSession",
     "Edit",
     "Encoder",
+    "Engine",
     "ExpertUse",
     "History",
     "InputError",
@@ -112,6 +116,7 @@ __all__ = [
     "Reader",
     "Record",
     "Reply",
+    "Request",
     "Score",
     "Stream",
     "Summary",

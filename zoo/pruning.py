@@ -19,7 +19,6 @@ from zoo.errors import ConfigError, InputError
 from zoo.families.common.text_config import text_section
 from zoo.families.custom import CUSTOM
 from zoo.families.registry import family_of, origin_with_config
-from zoo.generation.checks import non_finite, require_decoder
 from zoo.inputs.batch import Inputs
 from zoo.language_model import LanguageModel
 from zoo.layers.weights import Params
@@ -27,6 +26,7 @@ from zoo.memory.offload.options import Offload
 from zoo.models.offloaded import OffloadedExperts
 from zoo.models.placing import distribute, replicated
 from zoo.models.programs import ProgramCache
+from zoo.steps.checks import non_finite, require_decoder
 
 Measure = Literal["weights", "counts"]
 

@@ -20,7 +20,10 @@ HEAD_OUTPUTS = {"head_outputs": "each head's result, before the output projectio
 
 
 class KeyValues(NamedTuple):
-    """Both [batch, capacity, kv heads, head dim]. Slots past a row's length are never read."""
+    """Both [batch, capacity, kv heads, head dim]. Slots past a row's length are never read.
+
+    With a window there are no more slots than that, and token i lies in slot i % window.
+    """
 
     keys: jax.Array
     values: jax.Array
@@ -41,7 +44,7 @@ class Attention(Mixer, config=AttentionConfig, kind="attention"):
 
     @staticmethod
     def empty_state(config: AttentionConfig, batch: int, capacity: int, dtype: DTypeLike) -> KeyValues:
-        shape = (batch, capacity, config.kv_heads, config.head_dim)
+        shape = (batch, min(capacity, config.window or capacity), config.kv_heads, config.head_dim)
         return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     @staticmethod
@@ -65,11 +68,29 @@ class Attention(Mixer, config=AttentionConfig, kind="attention"):
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         queries, keys = rounded(span.rotation.apply(queries)), rounded(span.rotation.apply(keys))
-        if state is not None:
+        starts, ends = span.starts, span.starts + span.counts
+        if state is not None and state.keys.shape[1] == config.window:
+            (keys, values), state, starts, ends = _through_window(state, KeyValues(keys, values), span)
+        elif state is not None:
             keys, values = state = KeyValues(span.append(state.keys, keys), span.append(state.values, values))
-        mixed = attend(
-            queries, keys, values, span.starts + span.counts, span.starts, window=config.window, scale=config.scale
-        )
+        mixed = attend(queries, keys, values, ends, starts, window=config.window, scale=config.scale)
         if config.gated:
             mixed = (rounded(mixed) * rounded(jax.nn.sigmoid(gates.astype(jnp.float32)))).astype(x.dtype)
         return self.out(tap("head_outputs", rounded(mixed)).reshape(batch, length, -1)), state
+
+
+def _through_window(held: KeyValues, fresh: KeyValues, span: Span) -> tuple[KeyValues, KeyValues, jax.Array, jax.Array]:
+    """What the queries attend to, the new state, and where among the former each row's queries start and end."""
+    (batch, length), window = fresh.keys.shape[:2], held.keys.shape[1]
+    rows, columns = jnp.arange(batch)[:, None], jnp.arange(length)
+    stays = span.valid(length) & (columns >= span.counts[:, None] - window)
+    slots = jnp.where(stays, (span.starts[:, None] + columns) % window, window)
+    state = jax.tree.map(lambda old, new: old.at[rows, slots].set(new.astype(old.dtype), mode="drop"), held, fresh)
+    if length == 1:
+        # One query sees the whole window, and the order of its keys makes no difference.
+        ends = jnp.minimum(span.starts + span.counts, window)
+        return state, state, ends - span.counts, ends
+    kept = jnp.minimum(span.starts, window)
+    oldest_first = ((span.starts - kept)[:, None] + jnp.arange(window + length)) % window
+    seen = jax.tree.map(lambda old, new: span._replace(starts=kept).append(old[rows, oldest_first], new), held, fresh)
+    return seen, state, kept, kept + span.counts

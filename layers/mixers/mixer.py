@@ -44,7 +44,10 @@ class Mixer(Layer):
 
     @staticmethod
     def empty_state(config: Any, batch: int, capacity: int, dtype: DTypeLike) -> State:
-        """An array either has one axis of `capacity`, with a slot for each token, or is the same for any capacity."""
+        """An array either has one axis of `capacity`, with a slot for each token, or is the same for any capacity.
+
+        An axis may also stop growing at some size, as a window's does. Until that is full, token i lies in slot i.
+        """
         raise NotImplementedError
 
     @staticmethod

@@ -11,9 +11,9 @@ from tests.support.published import published_files, published_folder
 from zoo.configs.fields import Fields
 from zoo.configs.presets import PRESETS
 from zoo.configs.quantization import Format, read_fp8_format
+from zoo.engine.settings import read_defaults
 from zoo.families.prefixes import Prefixes
 from zoo.families.registry import family_of, read_config
-from zoo.generation.settings import read_defaults
 
 pytestmark = pytest.mark.filterwarnings("error:config.json has keys", "error:generation_config.json sets")
 

@@ -8,7 +8,7 @@ from PIL import Image
 from tests.support.jobs import OPTIONS, by_id, folder_of, questions, read_rows, write_rows
 from tests.support.tiny import picture
 from zoo.cli import main
-from zoo.generation.engine import Engine
+from zoo.engine.runner import Runner
 
 
 def test_one_broken_file_in_a_job(hybrid, tmp_path, capsys):
@@ -43,14 +43,14 @@ def test_a_terminated_command_saves_a_last_part(dense, tmp_path, monkeypatch):
     rows, output, programs = questions(150), tmp_path / "parts", tmp_path / "programs"
     files = [folder_of(dense), str(write_rows(tmp_path / "in.jsonl", rows)), f"{output}/"]
     command = ["batch", *files, *(f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items())]
-    bursts, burst, configured = itertools.count(), Engine.burst, {}
+    bursts, burst, configured = itertools.count(), Runner.burst, {}
 
     def terminated(*args):
         if next(bursts) == 5:
             signal.raise_signal(signal.SIGTERM)
         return burst(*args)
 
-    monkeypatch.setattr(Engine, "burst", terminated)
+    monkeypatch.setattr(Runner, "burst", terminated)
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
         patch.setattr("jax.config.update", configured.__setitem__)
         main([*command, f"--compilation-cache={programs}"])

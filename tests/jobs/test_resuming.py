@@ -11,7 +11,7 @@ import pytest
 
 import zoo
 from tests.support.jobs import OPTIONS, by_id, questions, read_rows
-from zoo.generation.engine import Engine
+from zoo.engine.runner import Runner
 
 ROWS = questions(60)
 
@@ -30,7 +30,7 @@ def bucket(request, tmp_path):
 
 
 def interrupt(model, output, bursts, **options):
-    left, burst = iter(range(bursts)), Engine.burst
+    left, burst = iter(range(bursts)), Runner.burst
 
     def counted(*args):
         if next(left, None) is None:
@@ -38,7 +38,7 @@ def interrupt(model, output, bursts, **options):
         return burst(*args)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Engine, "burst", counted)
+        patch.setattr(Runner, "burst", counted)
         model.run_job(ROWS, output, **OPTIONS, **options)
 
 

@@ -4,29 +4,12 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
-import zoo
 from tests.support.compare import compilations
+from tests.support.engine import only_caches_count
 from tests.support.jobs import OPTIONS, by_id, questions
 from tests.support.tiny import picture, token_ids
-from zoo.generation import scheduler, slots
-from zoo.generation.engine import Engine
-from zoo.generation.row import RowMaker
-from zoo.inputs.processor import PromptOptions
-
-
-@pytest.fixture
-def bursts(monkeypatch):
-    """(slots, capacity, active rows) of each burst."""
-    seen, burst = [], Engine.burst
-
-    def watched(self, variant, controls, cache, rows, steps):
-        seen.append((cache.batch, cache.capacity, int(np.sum(np.asarray(rows.active)))))
-        return burst(self, variant, controls, cache, rows, steps)
-
-    monkeypatch.setattr(Engine, "burst", watched)
-    return seen
+from zoo.models.cache import copy_rows
 
 
 def test_fifty_mixed_rows_compile_a_few_programs_once_and_equal_generate(hybrid, bursts):
@@ -68,21 +51,19 @@ def test_a_result_depends_on_the_seed_and_the_id_alone(dense):
     assert [records[row["id"]]["label"] for row in rows] == [row["label"] for row in rows]
 
 
-def test_slots_stay_full_and_prefills_are_grouped(dense, bursts, monkeypatch):
-    groups, prefill = [], Engine.prefill
-    monkeypatch.setattr(Engine, "prefill", lambda *args: groups.append(len(args[2])) or prefill(*args))
+def test_slots_stay_full_and_prefills_are_grouped(dense, bursts, passes):
     rows = [row | {"max_new_tokens": 2 + number} for number, row in enumerate(questions(20))]
     records = dense.generate_rows(rows, **OPTIONS, ignore_eos=True)
     assert {record["id"]: record["new_tokens"] for record in records} == {r["id"]: r["max_new_tokens"] for r in rows}
     active = [count for *_, count in bursts]
-    assert active[0] == 4 and active == sorted(active, reverse=True) and groups == [2] * 10
+    assert active[0] == 4 and active == sorted(active, reverse=True) and [rows for rows, *_ in passes] == [4] * 5
 
 
 def test_refilling_a_slot_copies_no_cache(hybrid):
     many, few = hybrid.init_cache(32, 512), hybrid.init_cache(2, 256)
-    memory = slots._move_row.lower(hybrid.config.decoder, (many, ()), 0, (few, ()), 0).compile().memory_analysis()
+    memory = copy_rows.lower(hybrid.config.decoder, many, few, np.arange(2)).compile().memory_analysis()
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(many))
-    assert memory.alias_size_in_bytes == size and memory.temp_size_in_bytes < size / 16
+    assert memory.alias_size_in_bytes == size and memory.temp_size_in_bytes < size / 8
 
 
 def test_the_input_is_streamed(dense):
@@ -92,26 +73,19 @@ def test_the_input_is_streamed(dense):
 
 
 def test_the_slots_follow_the_memory_plan_as_rows_grow_and_shrink(dense, bursts, monkeypatch):
-    monkeypatch.setattr("zoo.generation.feed._MOST_WAITING", 4)
-    monkeypatch.setattr(scheduler, "_REMEMBERED_ROUNDS", 1)
-    maker = RowMaker(dense._engine, dataclasses.replace(dense.defaults, ignore_eos=True))
-    budgets = [5] * 12 + [230, 600] + [5] * 40
-
-    def run(*plan):
-        def prepare(number):
-            prompt = dense.processor.prepare(token_ids(40, seed=number), PromptOptions())
-            return maker(prompt, np.zeros(2, np.uint32), budgets[number])
-
-        return dict(itertools.chain.from_iterable(scheduler.Scheduler(maker, range(len(budgets)), prepare, *plan)))
-
-    planned = run(lambda context, _: {256: 4, 512: 1}.get(context, 0))
-    assert [shape for shape, _ in itertools.groupby(burst[:2] for burst in bursts)] == [(4, 256), (1, 512), (4, 256)]
-    assert isinstance(planned.pop(13), zoo.CapacityError)
-    # With a fixed number of slots, the cache grows around the running rows instead.
-    budgets[13] = 5
-    fixed = run(None, 4)
+    monkeypatch.setattr("zoo.jobs.feed._MOST_AHEAD", 4)
+    budgets = [5] * 12 + [230, 3000] + [5] * 40
+    rows = [{"prompt": token_ids(40, seed=n), "max_new_tokens": budget} for n, budget in enumerate(budgets)]
+    # With a fixed number of slots, the cache grows around the running rows.
+    fixed = by_id(dense.generate_rows(rows[:13], slots=4, ignore_eos=True))
     assert (4, 512) in {burst[:2] for burst in bursts}
-    assert all(row.token_ids == fixed[number].token_ids for number, row in planned.items())
+    bursts.clear()
+    plan = dense.plan(context=256, batch=8, pixels=1)
+    only_caches_count(monkeypatch, plan.cache)
+    planned = by_id(dense.generate_rows(rows, ignore_eos=True))
+    assert "do not fit" in planned.pop(13)["error"] and all("text" in record for record in planned.values())
+    assert {(4, 256), (2, 512)} <= {burst[:2] for burst in bursts} and max(b[0] * b[1] for b in bursts) == 1024
+    assert all(record == planned[number] for number, record in fixed.items())
 
 
 def test_the_default_slots_leave_room_for_a_waiting_group(dense, bursts, monkeypatch):
@@ -142,3 +116,31 @@ def test_stop_strings_and_system_messages(dense):
     stop = next(character for character in free["q0"]["text"] if character.isascii())
     stopped = by_id(dense.generate_rows(rows, **OPTIONS, system="A", stop=stop))
     assert all(stopped[name]["text"] == record["text"].partition(stop)[0] for name, record in free.items())
+
+
+def test_a_row_has_its_own_options(dense):
+    own = [
+        {"temperature": 0},
+        {"top_k": 3.0, "repetition_penalty": 1.5, "ignore_eos": True},
+        {"top_p": 0.3, "min_p": 0.2, "presence_penalty": 1},
+        {"stop": list("aeiou")},
+        {"choices": ["yes", "no"]},
+        {"json_schema": {"enum": [1, 2]}},
+    ]
+    rows = [{"id": number, "prompt": "Well?"} for number in range(len(own))]
+    records = by_id(dense.generate_rows([row | fields for row, fields in zip(rows, own, strict=True)], **OPTIONS))
+    for row, fields in zip(rows, own, strict=True):
+        options = OPTIONS | fields | ({"top_k": 3} if "top_k" in fields else {})
+        assert next(dense.generate_rows([row], **options)).items() <= records[row["id"]].items()
+    assert records[4]["text"] in ("yes", "no") and records[5]["text"] in "12"
+    bad, carried = (
+        next(dense.generate_rows([{"prompt": "?", "choices": [1]}], **OPTIONS, carry=c)) for c in (None, "choices")
+    )
+    assert "choices must be a list of strings" in bad["error"] and "--carry" in bad["error"] and "text" in carried
+
+
+def test_rows_share_what_they_begin_with(hybrid, passes, tmp_path):
+    rows = [{"prompt": [*token_ids(100).tolist(), *token_ids(10, seed=n + 1).tolist()]} for n in range(12)]
+    summary = hybrid.run_job(rows, tmp_path / "out.jsonl", **OPTIONS)
+    assert sum(tokens for *_, tokens in passes) == 100 + 12 * 10 and summary.cached_tokens == 11 * 100
+    assert "1,100 shared" in repr(summary)

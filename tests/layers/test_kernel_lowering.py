@@ -14,7 +14,6 @@ from zoo.configs.decoder import (
     NormConfig,
 )
 from zoo.configs.quantization import INT8
-from zoo.generation import bursts
 from zoo.layers.block import Block
 from zoo.layers.experts import apply_experts
 from zoo.layers.kernels import dispatch
@@ -23,6 +22,7 @@ from zoo.layers.rope import Rotation
 from zoo.layers.router import Routing
 from zoo.layers.span import Span
 from zoo.layers.weights import bind
+from zoo.models.programs import ONE_GRAPH
 
 WIDTH, MOE = 512, MoeConfig(experts=4, top_k=2, width=128, shared=MlpConfig(128))
 MIXERS = DeltaNetConfig(2, 2, 128, 128), AttentionConfig(2, 1, 64)
@@ -67,6 +67,6 @@ def test_one_quantised_bank_beside_a_plain_one():
 
 
 def test_this_xla_knows_the_decode_loops_options():
-    assert jax.jit(jnp.negative, compiler_options=bursts.ONE_GRAPH)(1) == -1
+    assert jax.jit(jnp.negative, compiler_options=ONE_GRAPH)(1) == -1
     with pytest.raises(jax.errors.JaxRuntimeError):
         jax.jit(jnp.negative, compiler_options={"xla_gpu_enable_command_buffer": "UNKNOWN"})(1)

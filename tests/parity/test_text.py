@@ -79,7 +79,7 @@ def test_transformers_opens_a_random_model_that_we_saved(saved, name, tmp_path):
 
 
 def test_sampling_filters_keep_the_same_tokens():
-    from zoo.generation.sampling import filtered_logits
+    from zoo.engine.sampling import filtered_logits
 
     logits = np.random.default_rng(0).normal(0, 3, (5, 1001)).astype(np.float32)
     for temperature, top_k, top_p, min_p in [(0.7, 20, 0.8, 0), (1.5, 0, 0.95, 0.01), (1, 1, 1, 0), (2, 5000, 0.01, 0)]:

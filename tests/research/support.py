@@ -8,7 +8,7 @@ import numpy as np
 import zoo
 from tests.support.tiny import token_ids
 from zoo.configs.decoder import GroupedRouting, KdaConfig, LatentAttentionConfig, MlpConfig, MoeConfig
-from zoo.generation.settings import Settings
+from zoo.engine.settings import Settings
 from zoo.inputs.processor import Processor
 from zoo.language_model import LanguageModel
 from zoo.layers.weights import nest, shape_of, weights_of

@@ -11,11 +11,11 @@ import numpy as np
 import optax
 
 from zoo.api.model import Model
+from zoo.engine.settings import check_names
 from zoo.errors import InputError, ZooError
-from zoo.generation.checks import require_decoder
-from zoo.generation.options import check_names
 from zoo.layers.modules import refuse_replacements
 from zoo.models.explicit import with_auto_axes
+from zoo.steps.checks import require_decoder
 from zoo.training.adapter_files import CONFIG_FILE, open_adapter, read_adapter
 from zoo.training.dataset import Data, Dataset
 from zoo.training.lora import has_adapter, sites_of, updates_in

@@ -1,21 +1,17 @@
 """Setting a job up for a model: its rows, its slots, and what its output is known by."""
 
 import dataclasses
-import functools
 import numbers
 import os
-import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 
 from zoo.arguments import whole_number
 from zoo.checkpoint.source import unread_files
+from zoo.engine.settings import split_options
 from zoo.errors import InputError, MemoryPlanError
-from zoo.generation.options import split_options
-from zoo.generation.row import RowMaker
-from zoo.generation.scheduler import largest_group
 from zoo.inputs.processor import Processor
 from zoo.jobs.answering import Answerer
 from zoo.jobs.job import Job, Summary, answer_rows
@@ -24,8 +20,6 @@ from zoo.jobs.manifest import Manifest, describe_settings
 from zoo.jobs.media import JobProcessor, MediaFiles
 from zoo.jobs.outputs import output_at
 from zoo.jobs.rows import REQUEST_KEYS, Record, Task, read_tasks
-from zoo.memory.plan import MemoryPlan
-from zoo.models.explicit import steps_with_auto_axes
 from zoo.models.fingerprint import bit_sum_fingerprint, digest, fingerprint, format_1_repr
 from zoo.progress import progress_bar
 
@@ -43,7 +37,8 @@ def run_job(
     carry: Any,
     options: Mapping[str, Any],
 ) -> Summary:
-    index, count = _host_share(*share)
+    together = model.mesh is not None and model.mesh.is_multi_process
+    index, count = _host_share(*((0, 1) if together and share == (None, None) else share))
     if not isinstance(save_every, numbers.Real) or not float(save_every) >= 0:
         raise InputError(f"save_every must be a number of seconds, 0 or more, not {save_every!r}")
     if not isinstance(output, str | os.PathLike) or not os.fspath(output):
@@ -59,7 +54,7 @@ def run_job(
 
 def generate_rows(model: Any, rows: Any, carry: Any, options: Mapping[str, Any]) -> Iterator[Record]:
     tasks = _tasks(rows, carry)
-    return steps_with_auto_axes(answer_rows(_answerer(model, rows, **options), tasks))
+    return answer_rows(_answerer(model, rows, **options), tasks)
 
 
 def _answerer(
@@ -72,43 +67,17 @@ def _answerer(
     allow_urls: bool = False,
     **options: Any,
 ) -> Answerer:
-    if model.mesh is not None and model.mesh.is_multi_process:
-        raise InputError('in a job each host runs its own copy of the model; load it with mesh="local"')
     if media_root is None:
         media_root = os.path.dirname(os.path.expanduser(rows)) if isinstance(rows, str | os.PathLike) else ""
     rendering, settings = split_options(model.defaults, options)
     if settings.probed:
         raise InputError("a job cannot record or edit values; generate_batch can")
-    maker = RowMaker(model._engine, dataclasses.replace(settings, seed=settings.seed or 0))
     processor = JobProcessor(**vars(model.processor), files=MediaFiles(os.fspath(media_root), allow_urls))
-    slots = None if slots is None else whole_number("slots", slots)
-    plan = model.plan(context=1, pixels=1)
-    if slots is None and not plan.fits:
+    engine = model._engine(planned=slots is None, slots=None if slots is None else whole_number("slots", slots))
+    if engine.room.spare([(1, 1)]) < 0:
+        plan = model.plan(context=1, pixels=1)
         raise MemoryPlanError(f"not even one short row fits: {plan}\nFree some memory, or set slots to try anyway.")
-    return Answerer(maker, processor, rendering, system, _slot_planner(plan), slots)
-
-
-def _slot_planner(before: MemoryPlan) -> Callable[[int, int], int]:
-    """From a plan made before the job, whose own cache would otherwise count as taken."""
-    lock = threading.Lock()
-
-    @functools.cache
-    def planned(context: int, pixels: int) -> int:
-        plan = before.for_workload(context=context, pixels=pixels)
-        slots = plan.most_rows
-        while slots:
-            # Beside the slots waits a group of short prompts, or a long one.
-            group = plan.for_workload(batch=largest_group(slots), context=1).cache + plan.cache
-            if dataclasses.replace(plan.for_workload(batch=slots), available=plan.available - group).fits:
-                break
-            slots //= 2
-        return slots
-
-    def rows_that_fit(context: int, pixels: int) -> int:
-        with lock:
-            return planned(context, pixels)
-
-    return rows_that_fit
+    return Answerer(engine, dataclasses.replace(settings, seed=settings.seed or 0), processor, rendering, system)
 
 
 def _tasks(rows: Any, carry: Any) -> Iterator[Task]:
@@ -146,8 +115,10 @@ def _manifest(model: Any, answerer: Answerer) -> Manifest:
     kind = {"family": model.config.family, "dtype": model.dtype.name}
     identity = kind | {"weights": fingerprint(model.params), "config": fingerprint(model.config)}
     vocab = model.config.decoder.vocab_size
-    settings = describe_settings(answerer.maker.settings, answerer.rendering, answerer.system, vocab)
-    return Manifest(identity | _processor_digests(model.processor), settings, in_format_1)
+    settings = describe_settings(answerer.settings, answerer.rendering, answerer.system, vocab)
+    # Only the first host would ask for it, and a fingerprint takes all of them.
+    earlier = in_format_1().copy if answerer.engine.runner.spans_processes else in_format_1
+    return Manifest(identity | _processor_digests(model.processor), settings, earlier)
 
 
 def _processor_digests(processor: Processor) -> dict[str, Any]:

@@ -13,12 +13,13 @@ from zoo.api.request import Request
 from zoo.checkpoint.reader import own_reader
 from zoo.checkpoint.shards import SafetensorsReader
 from zoo.checkpoint.source import open_file, open_source
+from zoo.compiling import keep_programs
 from zoo.configs.model import ModelConfig
 from zoo.configs.presets import PRESETS
 from zoo.configs.vae import VAE_PRESETS, VaeConfig
+from zoo.engine.settings import Settings, check_setting
 from zoo.errors import InputError
 from zoo.families.registry import read_sight
-from zoo.generation.settings import Settings, check_setting
 from zoo.inputs.processor import Processor
 from zoo.language_model import random_params
 from zoo.models.explicit import with_auto_axes
@@ -60,6 +61,7 @@ def load(
             context, batch, pixels: The workload that the memory plan is for. They limit nothing.
     """
     request = Request.of(dtype, mesh, quantize=quantize, **options)
+    keep_programs()
     reader = own_reader(model, revision, subfolder)
     if reader is None and (file := open_file(model, revision=revision, subfolder=subfolder)):
         request.refuse_for_vae(file.name)
@@ -86,6 +88,7 @@ def random(
     """A preset or a config with random weights, made on the device. It has no tokenizer, so give it token ids."""
     check_setting("seed", seed)
     request = Request.of(dtype, mesh, quantize=quantize)
+    keep_programs()
     presets: dict[str, ModelConfig | VaeConfig] = {**PRESETS, **VAE_PRESETS}
     config = presets.get(model.lower()) if isinstance(model, str) else model
     if isinstance(config, VaeConfig):

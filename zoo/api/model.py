@@ -25,27 +25,15 @@ from zoo.checkpoint.write import write_checkpoint
 from zoo.configs.model import ModelConfig
 from zoo.display import byte_size
 from zoo.encoders.encoder import encode
+from zoo.engine.conversation import Conversation
+from zoo.engine.engine import MOST_PREFIXES, Engine
+from zoo.engine.reply import Reply, Stream
+from zoo.engine.runner import Runner
+from zoo.engine.scoring import Score
+from zoo.engine.settings import Settings, prompt_options, split_options
+from zoo.engine.warming import warm_up
 from zoo.errors import InputError
-from zoo.generation import embedded, scoring, steps
-from zoo.generation.checks import (
-    as_vectors,
-    check_cache,
-    check_overflow,
-    checked_columns,
-    checked_mask,
-    require_decoder,
-)
-from zoo.generation.conversation import Conversation
-from zoo.generation.engine import Engine
-from zoo.generation.options import prompt_options, split_options
-from zoo.generation.reply import Reply
-from zoo.generation.run import Run, row_keys
-from zoo.generation.scoring import Score, continuation_ids
-from zoo.generation.session import DecodeSession, SessionSetup
-from zoo.generation.settings import Settings
-from zoo.generation.stream import Stream
 from zoo.inputs.batch import Inputs, as_token_ids, check_token_ids, is_traced
-from zoo.inputs.cells import from_cell, is_table
 from zoo.inputs.chat import read_chat_template
 from zoo.inputs.messages import MediaPart
 from zoo.inputs.processor import Processor, PromptOptions, check_context
@@ -62,7 +50,7 @@ from zoo.memory.plan import MemoryPlan, WeightSizes, Workload
 from zoo.models import decoder
 from zoo.models.cache import Cache, empty_cache
 from zoo.models.dtypes import resolve_dtype
-from zoo.models.explicit import steps_with_auto_axes, with_auto_axes
+from zoo.models.explicit import with_auto_axes
 from zoo.models.offloaded import offloaded_experts
 from zoo.models.placing import mesh_of_params, onto_mesh
 from zoo.models.probe import column_positions
@@ -72,6 +60,17 @@ from zoo.probing.positions import Extent
 from zoo.probing.requests import as_edits, as_records
 from zoo.probing.values import Value, values_of
 from zoo.pruning import ExpertUse, measure_use, pruned
+from zoo.steps import embedded
+from zoo.steps import tokens as steps
+from zoo.steps.checks import (
+    as_vectors,
+    check_cache,
+    check_overflow,
+    checked_columns,
+    checked_mask,
+    require_decoder,
+)
+from zoo.steps.session import DecodeSession, SessionSetup
 from zoo.training import lora
 from zoo.training.adapter_files import open_adapter, read_adapter, write_adapter
 from zoo.training.lora import has_adapter
@@ -127,16 +126,14 @@ class Model:
 
     # Generating
 
-    @with_auto_axes
     def generate(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Reply:
         """Reply to a string, a list of messages or token ids. The options are `Settings` and `PromptOptions`."""
-        return self._run(prompt, images, videos, options, streaming=False).complete()[0]
+        return self._engine().generate(prompt, images=images, videos=videos, **options)
 
     def stream(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Stream:
         """As `generate`, yielding pieces of the text. The stream's `reply` has the rest."""
-        return Stream(steps_with_auto_axes(self._run(prompt, images, videos, options, streaming=True).follow()))
+        return self._engine().stream(prompt, images=images, videos=videos, **options)
 
-    @with_auto_axes
     def generate_batch(
         self,
         prompts: Iterable[Any],
@@ -144,43 +141,51 @@ class Model:
         images: Sequence[Any] | None = None,
         videos: Sequence[Any] | None = None,
         batch_size: int = 32,
+        n: int = 1,
         **options: Any,
     ) -> list[Reply]:
-        """One reply for each prompt, in order. `images` and `videos` have one entry, or None, for each prompt."""
-        if isinstance(prompts, str | Mapping):
-            raise InputError("generate_batch takes a list of prompts; use generate for one")
-        if is_table(prompts):
-            raise InputError("generate_batch takes one column of prompts; for a table's rows, use generate_rows")
-        images, videos = from_cell(images), from_cell(videos)
-        prompts, batch_size = list(prompts), whole_number("batch_size", batch_size)
-        for name, media in (("images", images), ("videos", videos)):
-            if media is not None and (not isinstance(media, list | tuple) or len(media) != len(prompts)):
-                raise InputError(f"{name} must be a list with one entry for each of the {len(prompts)} prompts")
-        rendering, settings = split_options(self.defaults, options)
-        rows = []
-        for index, prompt in enumerate(prompts):
-            try:
-                media_of_row = {"images": images and images[index], "videos": videos and videos[index]}
-                rows.append(self.processor.prepare(prompt, rendering, **media_of_row))
-            except InputError as error:
-                raise type(error)(f"prompt {index}: {error}") from None
-        keys = row_keys(rows, settings.seed)
-        replies: dict[int, Reply] = {}
-        # Prompts of similar length go together, so that little is padding.
-        order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
-        for start in range(0, len(order), batch_size):
-            group = order[start : start + batch_size]
-            chosen = [rows[index] for index in group]
-            run = Run(self._engine, chosen, settings, keys=keys[group], numbers=group, count=len(rows))
-            replies.update(zip(group, run.complete(), strict=True))
-        return [replies[index] for index in range(len(rows))]
+        """`n` replies to each prompt, in order, at most `batch_size` at once.
+
+        `images` and `videos` have one entry, or None, for each prompt.
+        """
+        engine = self._engine(planned=True, slots=whole_number("batch_size", batch_size))
+        return engine.generate_batch(prompts, images=images, videos=videos, n=n, **options)
 
     def chat(
         self, messages: Sequence[Mapping[str, Any]] = (), *, system: str | None = None, **options: Any
     ) -> Conversation:
         """A conversation that starts from these messages, with these options for every turn."""
         opening = [] if system is None else [{"role": "system", "content": system}]
-        return Conversation(self._engine, self.processor, self.defaults, [*opening, *messages], options)
+        return Conversation(self._engine(remembers=1), [*opening, *messages], options)
+
+    def engine(self, *, slots: int | None = None, prefix_bytes: int | None = None) -> Engine:
+        """Runs requests side by side as they come, and keeps prefixes and pictures from one call for the next.
+
+        Args:
+            slots: The most requests to decode at once. Fewer run while memory is short.
+            prefix_bytes: What may be kept on each device. By default a quarter of what is free now.
+        """
+        slots = None if slots is None else whole_number("slots", slots)
+        if prefix_bytes is not None:
+            prefix_bytes = int(checked_number("prefix_bytes", prefix_bytes, positive=False))
+        return self._engine(planned=True, slots=slots, remembers=MOST_PREFIXES, prefix_bytes=prefix_bytes)
+
+    @with_auto_axes
+    def warm_up(
+        self, max_tokens: int = 4096, *, images: Iterable[Any] = (), progress: bool | None = None, **options: Any
+    ) -> None:
+        """Compiles what one reply at a time needs, with a prompt and reply of up to `max_tokens` together.
+
+        Args:
+            images: Examples of the sizes of pictures to be ready for.
+            options: Those of `generate`. Only `logprobs`, `logits_processor` and a grammar change the programs.
+        """
+        runner, (rendering, settings) = self._engine().runner, split_options(self.defaults, options)
+        if settings.probed:
+            raise InputError("what record and edit compile depends on the prompt, so warm_up cannot take them")
+        prompt = "?" if self.tokenizer or not self.config.media_tokens else [self.config.media_tokens.image]
+        examples = [self.processor.prepare(prompt, rendering, images=[image]) for image in images]
+        warm_up(runner, settings, whole_number("max_tokens", max_tokens), examples, progress)
 
     def generate_rows(
         self, rows: Location | Iterable[Any], *, carry: str | Sequence[str] | None = None, **options: Any
@@ -226,7 +231,6 @@ class Model:
             self, rows, output, (host_index, host_count), retry_errors, save_every, progress, carry, options
         )
 
-    @with_auto_axes
     def score(
         self,
         prompt: Any,
@@ -242,18 +246,8 @@ class Model:
 
         A string is tokenised by itself, and no end token is added. The options are `PromptOptions`.
         """
-        engine, rendering = self._engine, prompt_options(options)
-        if isinstance(continuations, str | Mapping) or not isinstance(continuations, Iterable):
-            raise InputError("score takes a list of continuations, each a string or token ids")
-        given = [continuation_ids(self, *item, rendering.control_tokens) for item in enumerate(continuations)]
-        if not given:
-            return []
-        row = self.processor.prepare(prompt, rendering, images=images, videos=videos)
-        total = len(row) + max(map(len, given))
-        check_context(total, self.config.decoder.context_length)
-        extent = Extent(np.array([len(row)]), np.array([total]), total, np.arange(1), 1)
-        plan = Plan(self.config, self.dtype, extent, (), as_edits(edit), has_pictures=bool(row.pictures))
-        return scoring.score(engine, row, given, plan.probe({}), whole_number("batch_size", batch_size))
+        media = {"images": images, "videos": videos}
+        return self._engine().score(prompt, continuations, **media, edit=edit, batch_size=batch_size, **options)
 
     # The pure steps
 
@@ -313,7 +307,7 @@ class Model:
             raise InputError(f"decode_step takes one token id for each row, [batch], not {list(token_ids.shape)}")
         check_token_ids(token_ids, self.config.decoder.vocab_size)
         check_cache(self.config.decoder, cache, np.ones((len(token_ids), 1), bool))
-        logits, cache = steps.run_decode_step(self.config, params, cache, token_ids, donate=donate)
+        logits, cache, _ = steps.run_decode_step(self.config, params, cache, token_ids, donate=donate)
         return check_overflow("logits", logits, self.dtype, cache), cache
 
     # The decoder alone, driven by embeddings
@@ -597,20 +591,16 @@ class Model:
     def _with(self, params: Params) -> Any:
         return dataclasses.replace(self, params=params)
 
-    @property
-    def _engine(self) -> Engine:
+    def _engine(self, *, planned: bool = False, remembers: int = 0, **options: Any) -> Engine:
+        """One request at a time needs no memory plan."""
         require_decoder(self.params)
         if self.lm_head_token_ids is not None:
             raise InputError(
                 f"generating needs the whole head, and this model's has {len(self.lm_head_token_ids)} chosen rows; "
                 "sample from decode_step or lm_head, and map each choice through model.lm_head_token_ids"
             )
-        return Engine(self.config, self.params, self.tokenizer)
-
-    def _run(self, prompt: Any, images: Any, videos: Any, options: Mapping[str, Any], *, streaming: bool) -> Run:
-        engine, (rendering, settings) = self._engine, split_options(self.defaults, options)
-        row = self.processor.prepare(prompt, rendering, images=images, videos=videos)
-        return Run(engine, [row], settings, streaming=streaming)
+        runner, plan = Runner(self.config, self.params, self.tokenizer), self.plan(context=1) if planned else None
+        return Engine(runner, self.processor, self.defaults, plan, remembers=remembers, **options)
 
     def _checked_inputs(self, params: Params, inputs: Any) -> Inputs:
         require_decoder(params)

@@ -18,9 +18,9 @@ from zoo.configs.fields import Fields, parse_json
 from zoo.configs.model import ModelConfig
 from zoo.configs.overrides import apply_overrides
 from zoo.configs.quantization import read_fp8_format
+from zoo.engine.settings import Settings, read_defaults
 from zoo.families.prefixes import Prefixes
 from zoo.families.registry import read_config, read_sight
-from zoo.generation.settings import Settings, read_defaults
 from zoo.inputs.chat import read_chat_template
 from zoo.inputs.processor import Processor
 from zoo.inputs.tokenizer import read_tokenizer

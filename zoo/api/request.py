@@ -13,9 +13,9 @@ from jax.typing import DTypeLike
 from zoo.checkpoint.names import NameTable
 from zoo.configs.model import ModelConfig
 from zoo.configs.quantization import QUANTIZE_OPTIONS, Format
+from zoo.engine.settings import check_names
 from zoo.errors import InputError
 from zoo.families.prefixes import Prefixes
-from zoo.generation.options import check_names
 from zoo.layers.mesh import DATA
 from zoo.memory.meshes import default_axis, resolve_mesh
 from zoo.memory.offload.options import Offload

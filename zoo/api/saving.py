@@ -12,8 +12,8 @@ import jax
 from zoo.checkpoint.origin import Deferred, Origin
 from zoo.checkpoint.source import MEDIA_FILES, TEMPLATE_FILES, TOKENIZER_FILES
 from zoo.configs.fields import parse_json
+from zoo.engine.settings import read_defaults, write_defaults
 from zoo.families.registry import origin_with_config, published_origin, read_sight
-from zoo.generation.settings import read_defaults, write_defaults
 from zoo.inputs.chat import ChatTemplate, read_chat_template
 from zoo.inputs.processor import Processor
 from zoo.layers.weights import Params, Path, Replacement, leaves_of, nest

@@ -51,7 +51,9 @@ def run(args: argparse.Namespace) -> int:
     store, path = file_system(args.input)
     with explained("read", args.input):
         store.info(path)  # Before the model, which may take minutes to load.
-    if not args.no_compilation_cache:
+    if args.no_compilation_cache:
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif args.compilation_cache:
         _keep_compiled_programs(args.compilation_cache)
     names = "slots host_index host_count media_root allow_urls carry retry_errors save_every raw progress system"
     options = {name: getattr(args, name) for name in names.split()} | generation_options(args)
@@ -64,20 +66,19 @@ def run(args: argparse.Namespace) -> int:
     return SOME_ROWS_FAILED if summary.failed else 0
 
 
-def _keep_compiled_programs(folder: str | None) -> None:
+def _keep_compiled_programs(folder: str) -> None:
     import jax
 
+    from zoo.compiling import keep_programs_in
     from zoo.jobs.storage import scheme_of
 
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = folder or os.environ.get("JAX_COMPILATION_CACHE_DIR") or os.path.join(home, "zoo", "programs")
     if not scheme_of(folder):
         try:
             os.makedirs(folder, exist_ok=True)
         except OSError as error:
             warnings.warn(f"compiled programs cannot be kept in {folder}: {error.strerror}", stacklevel=2)
             return
-    jax.config.update("jax_compilation_cache_dir", folder)
+    keep_programs_in(folder)
     # A job has dozens of programs that are each too quick for JAX to keep by default.
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

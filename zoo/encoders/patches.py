@@ -116,7 +116,7 @@ class GridPreprocessor(Preprocessor):
     ) -> list[Item]:
         markers = [] if clip.timestamps is None else self._marker_ids(tokenizer)
         if None in markers:
-            needed = " and ".join(self.video_markers)
+            needed = " and ".join(self.video_markers or ())
             raise InputError(f"a video for a {config.family} model needs a tokenizer that has {needed}")
         return [*markers[:1], *self.rule(config, clip, pieces), *markers[1:]]
 

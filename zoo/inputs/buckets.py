@@ -36,3 +36,8 @@ def patch_bucket(patches: int, multiple: int) -> int:
 
 def default_chunk(batch: int) -> int:
     return max((_CPU_CHUNK if on_cpu() else _ACCELERATOR_CHUNK) // power_of_two(batch), _SHORTEST_CHUNK)
+
+
+def chunk_sizes(length: int, chunk: int) -> list[int]:
+    """Only the last can be shorter, or padded."""
+    return [min(length_bucket(length - start), chunk) for start in range(0, length, chunk)]

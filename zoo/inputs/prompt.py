@@ -1,9 +1,11 @@
 """One prompt on the host: its tokens, their three-axis positions, and the pictures that fill its placeholders."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import warnings
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -77,6 +79,24 @@ class Prompt:
         pictures = tuple(p._replace(start=p.start - start) for p in self.pictures if start <= p.start < stop)
         positions = self.positions[:, start:stop] - origin
         return Prompt(self.token_ids[start:stop], positions, self.position_at(stop) - origin, pictures)
+
+    def extended(self, token_ids: Sequence[int]) -> "Prompt":
+        """With text after it."""
+        positions = np.tile(self.advance + np.arange(len(token_ids), dtype=np.int32), (3, 1))
+        return dataclasses.replace(
+            self,
+            token_ids=np.concatenate([self.token_ids, np.array(token_ids, np.int32)]),
+            positions=np.concatenate([self.positions, positions], axis=1),
+            advance=self.advance + len(token_ids),
+        )
+
+    @functools.cached_property
+    def contents(self) -> np.ndarray:
+        """As `fingerprints`, in which a picture's negative number also covers the shape that its pixels have."""
+        contents = self.fingerprints()
+        for patches, start, tokens in self.pictures:
+            contents[start : start + tokens, 0] -= zlib.crc32(np.asarray(getattr(patches, "grid", 0)).tobytes())
+        return contents
 
     def fingerprints(self) -> np.ndarray:
         """[length, 4]: what each token is and where. Equal beginnings leave equal caches."""

@@ -2,13 +2,17 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import time
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from zoo.generation.row import Row
-from zoo.jobs.answering import Answerer
+import jax
+
+from zoo.engine.request import Request
+from zoo.jobs import followers
+from zoo.jobs.answering import Answer, Answerer
 from zoo.jobs.jsonl import encode_line
 from zoo.jobs.ledger import Ledger
 from zoo.jobs.manifest import Manifest
@@ -25,7 +29,8 @@ class Summary:
     """Of this host's rows. The counts of rows include the `resumed` ones; tokens and seconds are this run's.
 
     `cut_off` answers reached their token limit. `first_errors` holds a few (id, message). `left_over` answers in
-    the output, of any host, are to rows that have left the input.
+    the output, of any host, are to rows that have left the input. `cached_tokens` of the prompts were shared
+    with other rows, and not computed again.
     """
 
     answered: int = 0
@@ -37,6 +42,7 @@ class Summary:
     seconds: float = 0.0
     first_errors: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
     left_over: int = 0
+    cached_tokens: int = 0
 
     @property
     def rows(self) -> int:
@@ -54,12 +60,20 @@ class Summary:
             self.failed += 1
             self.first_errors = [*self.first_errors, (row_id, error)][:_LISTED_ERRORS]
 
+    def add(self, answer: Answer) -> None:
+        record = answer.record
+        self.count(answer.task.id, record.get("error"), record.get("finish_reason") == "length")
+        self.prompt_tokens += record.get("prompt_tokens", 0)
+        self.new_tokens += record.get("new_tokens", 0)
+        self.cached_tokens += answer.cached_tokens
+
     def __repr__(self) -> str:
+        shared = f" ({self.cached_tokens:,} shared)" if self.cached_tokens else ""
         lines = [
             f"{self.rows:,} rows: {self.answered:,} answered, {self.failed:,} failed"
             + (f", {self.cut_off:,} cut off at the token limit" if self.cut_off else "")
             + (f" ({self.resumed:,} from an earlier run)" if self.resumed else ""),
-            f"{self.prompt_tokens:,} prompt tokens and {self.new_tokens:,} new ones in {self.seconds:,.1f} s, "
+            f"{self.prompt_tokens:,} prompt tokens{shared} and {self.new_tokens:,} new ones in {self.seconds:,.1f} s, "
             f"{self.tokens_per_second:,.1f} new tok/s",
             *(f"  id {key_of(row_id)}: {error}" for row_id, error in self.first_errors),
         ]
@@ -74,7 +88,7 @@ def answer_rows(answerer: Answerer, tasks: Iterable[Task]) -> Generator[Record, 
     """Records as their rows end. Nothing is stored."""
     with contextlib.closing(Ledger()) as ledger, contextlib.closing(answerer(_met(tasks, ledger))) as bursts:
         for ended in bursts:
-            yield from (record for _, record in ended)
+            yield from (answer.record for answer in ended)
 
 
 @dataclasses.dataclass
@@ -92,54 +106,67 @@ class Job:
     _hashes: dict[str, RowHash] = dataclasses.field(default_factory=dict)
 
     def run(self, tasks: Iterable[Task], manifest: Manifest) -> Summary:
-        began = time.monotonic()
+        began, runner, summary = time.monotonic(), self.answerer.engine.runner, self.summary
+        if runner.spans_processes and jax.process_index():
+            for answer in itertools.chain.from_iterable(self.answerer(followers.follow(runner, tasks))):
+                summary.add(answer)
+        else:
+            self._keep_output(tasks, manifest)
+        # Every host returns the first one's counts, and only once the output is whole.
+        for name in ("answered", "failed", "resumed", "cut_off", "left_over"):
+            setattr(summary, name, followers.announce(runner, getattr(summary, name)))
+        summary.seconds = time.monotonic() - began
+        return summary
+
+    def _keep_output(self, tasks: Iterable[Task], manifest: Manifest) -> None:
+        runner = self.answerer.engine.runner
         with contextlib.closing(Ledger()) as ledger, contextlib.closing(self.output):
-            self.output.claim(manifest)
-            for record, span in self.output.records():
-                ledger.note(record, span)
+            with followers.announcing_failure(runner):
+                self.output.claim(manifest)
+                for record, span in self.output.records():
+                    ledger.note(record, span)
             try:
-                self._answer(self._pending(tasks, ledger), ledger)
+                self._answer(followers.lead(runner, self._pending(tasks, ledger)), ledger)
             finally:
                 self.output.save()
-            self.output.finish(ledger)
+            with followers.announcing_failure(runner):
+                self.output.finish(ledger)
             self.summary.left_over = ledger.count_left()
-        self.summary.seconds = time.monotonic() - began
-        return self.summary
 
-    def _pending(self, tasks: Iterable[Task], ledger: Ledger) -> Iterator[Task]:
+    def _pending(self, tasks: Iterable[Task], ledger: Ledger) -> Iterator[tuple[int, Task]]:
+        """With their numbers among all the rows."""
         with contextlib.closing(Resumer(self.answerer.processor.files, self.retry_errors)) as resumer:
-            for task in _met(tasks, ledger):
+            for number, task in enumerate(_met(tasks, ledger)):
                 if task.host(self.host_count) == self.host_index:
                     task, known = task.storable(), ledger.result(task.id)
                     if known is None or not resumer.keeps(known, task):
-                        yield task
+                        yield number, task
                         continue
                     self.summary.resumed += 1
                     self.summary.count(task.id, known.error, known.cut_off)
                 self.bar.update()
             resumer.finish()
 
-    def _prepare(self, task: Task) -> Row:
+    def _prepare(self, task: Task) -> Request:
         files = dataclasses.replace(self.answerer.processor.files, fetched={})
         hasher = RowHasher(task, files)
         # The stamp comes first, so that a file which changes meanwhile is looked at again.
         row_hash = self._hashes[key_of(task.id)] = RowHash(request_hash(task), stamp=hasher.stamp())
-        row = self.answerer.prepare(task, files)
+        request = self.answerer.prepare(task, files)
         self._hashes[key_of(task.id)] = row_hash._replace(content=hasher.content())
-        return row
+        return request
 
     def _answer(self, tasks: Iterator[Task], ledger: Ledger) -> None:
         summary, saved = self.summary, time.monotonic()
         with contextlib.closing(self.answerer(tasks, self._prepare)) as bursts:
             for ended in bursts:
-                for task, record in ended:
+                for answer in ended:
+                    task, record, _ = answer
                     row_hash = self._hashes.pop(key_of(task.id), None) or RowHash(request_hash(task))
                     row_hash = row_hash._replace(content="") if "error" in record else row_hash
                     line = encode_line(record | {"row_hash": str(row_hash)})
                     ledger.note(json.loads(line), self.output.add(line))
-                    summary.count(task.id, record.get("error"), record.get("finish_reason") == "length")
-                    summary.prompt_tokens += record.get("prompt_tokens", 0)
-                    summary.new_tokens += record.get("new_tokens", 0)
+                    summary.add(answer)
                 self.bar.set_postfix_str(f"{summary.new_tokens:,} new tokens, {summary.failed:,} failed", refresh=False)
                 self.bar.update(len(ended))
                 if time.monotonic() - saved >= self.save_every:

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from zoo.engine.loop import trace_hook
+from zoo.engine.settings import History, LogitsProcessor, Settings
 from zoo.errors import JobError
-from zoo.generation.hook import trace_hook
-from zoo.generation.settings import History, LogitsProcessor, Settings
 from zoo.inputs.processor import PromptOptions
 from zoo.models.fingerprint import digest
 

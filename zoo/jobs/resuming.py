@@ -6,7 +6,7 @@ import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from zoo.errors import JobError, ZooError
-from zoo.generation.scheduler import TOO_LARGE
+from zoo.jobs.answering import TOO_LARGE
 from zoo.jobs.jsonl import encode_line
 from zoo.jobs.ledger import Result
 from zoo.jobs.media import MediaFiles

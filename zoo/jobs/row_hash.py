@@ -19,7 +19,7 @@ from zoo.models.fingerprint import digest
 
 _MEDIA_KEYS = frozenset({"images", "videos", "image", "video", "image_url", "video_url", "url", "path"})
 # A template writes these out, so the order of their keys counts. Their strings name no file of ours.
-_WRITTEN_OUT = frozenset({"tools", "tool_calls", "function_call", "template_options"})
+_WRITTEN_OUT = frozenset({"tools", "tool_calls", "function_call", "template_options", "json_schema"})
 
 
 class RowHash(NamedTuple):

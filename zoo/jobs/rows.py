@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from zoo.engine.reply import Reply
 from zoo.errors import InputError, ZooError
-from zoo.generation.reply import Reply
-from zoo.inputs.cells import from_cell, is_gap
+from zoo.inputs.cells import from_cell, is_gap, plain_data
 from zoo.inputs.messages import is_given
 from zoo.inputs.row_fields import PROMPT_FIELDS, given_fields, unread_inputs
 from zoo.jobs.jsonl import Line, encode_line
@@ -26,23 +26,25 @@ RESULT_KEYS = frozenset(
 )
 # These are never copied to a record. They are all that format 1 read.
 REQUEST_KEYS = ("prompt", "messages", "images", "videos", "max_new_tokens")
+# A row's own, in place of the job's.
+SETTING_FIELDS = (
+    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "stop", "stop_token_ids"),
+    *("ignore_eos", "json_schema", "choices"),
+)
+_OTHER_NAMES = {"json_schema": ("guided_json",), "choices": ("guided_choice",)}
 _FIELDS = (
     *PROMPT_FIELDS,
     ("max_new_tokens", "max_completion_tokens", "max_tokens"),
     *((name,) for name in ("seed", "raw", "add_generation_prompt", "continue_final_message")),
-)
-_OF_THE_JOB = (
-    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "stop", "stop_token_ids"),
-    *("ignore_eos", "json_schema", "control_tokens"),
+    *((name, *_OTHER_NAMES.get(name, ())) for name in SETTING_FIELDS),
 )
 _REFUSED = {
-    **dict.fromkeys(_OF_THE_JOB, "it is an option of the whole job"),
-    **dict.fromkeys(("response_format", "guided_json"), "give the job a json_schema"),
-    **dict.fromkeys(("sampling_params", "generation_config", "do_sample"), "give the job its options"),
+    "control_tokens": "it is an option of the whole job",
+    "response_format": 'use "json_schema"',
+    **dict.fromkeys(("sampling_params", "generation_config", "do_sample"), 'use fields such as "temperature"'),
     "reasoning_effort": 'use "template_options", if the template has it',
     **dict.fromkeys(
-        ("frequency_penalty", "logit_bias", "min_tokens", "tool_choice", "guided_choice", "guided_regex"),
-        "there is no such option",
+        ("frequency_penalty", "logit_bias", "min_tokens", "tool_choice", "guided_regex"), "there is no such option"
     ),
 }
 _NEUTRAL = {"tool_choice": "auto", "frequency_penalty": 0, "min_tokens": 0, "n": 1, "logprobs": False}
@@ -86,10 +88,11 @@ class Task:
             raise InputError(f'a row needs either "prompt" or "messages", and this one has {found}')
         return self.fields[given[0]]
 
-    def answered(self, reply: Reply, *, with_token_ids: bool, as_json: bool) -> Record:
+    def answered(self, reply: Reply, *, with_token_ids: bool, whole: str | None) -> Record:
+        """`whole` names what the answer must be all of, if it is of no use cut off."""
         fields: Record = {"text": reply.text}
-        if as_json and reply.finish_reason == "length":
-            error = f"the JSON was not complete after {reply.new_tokens} tokens; raise max_new_tokens"
+        if whole and reply.finish_reason == "length":
+            error = f"the {whole} was not complete after {reply.new_tokens} tokens; raise max_new_tokens"
             fields = {"error": error, "partial_text": reply.text}
         details: Record = {
             "reasoning": reply.reasoning or None,
@@ -178,7 +181,9 @@ def _fields(row: dict[Any, Any]) -> dict[str, Any]:
     refused = {name: _REFUSED[name] for name in row if name in _REFUSED and _is_set(row, name)}
     for name, remedy in (unread_inputs(row, fields) | refused).items():
         raise InputError(f'a row\'s "{name}" is not read: {remedy}. If it is only data, name it in carry (--carry)')
-    return fields | {name: _count(fields[name]) for name in ("max_new_tokens", "seed") if name in fields}
+    if "json_schema" in fields:
+        fields["json_schema"] = plain_data(fields["json_schema"])
+    return fields | {name: _count(fields[name]) for name in ("max_new_tokens", "seed", "top_k") if name in fields}
 
 
 def _given_in(request: Mapping[str, Any]) -> set[str]:

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +19,19 @@ from zoo.configs.decoder import DecoderConfig, MixerConfig
 from zoo.display import byte_size, card
 from zoo.errors import CapacityError, ConfigError, InputError
 from zoo.layers.kernels.dispatch import cuda_generation
-from zoo.layers.mesh import AnyMesh, laid_out, mixer_split
+from zoo.layers.mesh import AnyMesh, laid_out, mesh_of, mixer_split
 from zoo.layers.mixers.mixer import State, declared, mixer_class
 from zoo.layers.quantized import bytes_of
 
 _LARGEST_COPIED_STATES = 2**30
+_UNLIMITED = 2**24
+
+
+class TokenAxis(NamedTuple):
+    """An array has a slot for each token on this `axis`. Past `most` tokens, new ones take the slots of the oldest."""
+
+    axis: int
+    most: int
 
 
 @jax.tree_util.register_dataclass
@@ -32,7 +41,7 @@ class Cache:
 
     Row b holds `lengths[b]` tokens, and its next token has position `lengths[b] + position_offsets[b]`: pictures
     take fewer positions than tokens. `overflowed[b]` is set once a token was dropped for lack of room.
-    For each array in `layers`, `token_axes` has the axis with a slot for each token, or None if it is recurrent.
+    For each array in `layers`, `token_axes` says how it grows with the tokens, or has None if it is recurrent.
     """
 
     layers: tuple[State, ...]
@@ -40,7 +49,7 @@ class Cache:
     position_offsets: jax.Array
     overflowed: jax.Array
     capacity: int = dataclasses.field(metadata={"static": True})
-    token_axes: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})
+    token_axes: tuple[TokenAxis | None, ...] = dataclasses.field(metadata={"static": True})
 
     @property
     def batch(self) -> int:
@@ -56,16 +65,21 @@ class Cache:
         return self.lengths + self.position_offsets
 
     def arrays(self, *, recurrent: bool) -> list[jax.Array]:
-        """The recurrent ones, which cannot be taken back to an earlier token, or else those that can."""
+        """The recurrent ones, or else those with a slot for each token."""
         pairs = zip(jax.tree.leaves(self.layers), self.token_axes, strict=True)
         return [array for array, axis in pairs if (axis is None) == recurrent]
 
     def with_arrays(self, arrays: Iterable[jax.Array], *, recurrent: bool) -> "Cache":
         """With others in place of those that `arrays` gives."""
-        (leaves, structure), new = jax.tree.flatten(self.layers), iter(arrays)
-        pairs = zip(leaves, self.token_axes, strict=True)
-        leaves = [next(new) if (axis is None) == recurrent else leaf for leaf, axis in pairs]
-        return dataclasses.replace(self, layers=jax.tree.unflatten(structure, leaves))
+        return self._replaced(arrays, [(axis is None) == recurrent for axis in self.token_axes])
+
+    @property
+    def irreversible(self) -> list[jax.Array]:
+        """The arrays that may forget: recurrent states, and windows. The others can be taken back to any token."""
+        return list(itertools.compress(jax.tree.leaves(self.layers), map(_forgets, self.token_axes)))
+
+    def with_irreversible(self, arrays: Iterable[jax.Array]) -> "Cache":
+        return self._replaced(arrays, map(_forgets, self.token_axes))
 
     def take_rows(self, rows: Sequence[int] | ArrayLike) -> "Cache":
         """A cache of these rows. Naming one twice forks it."""
@@ -86,8 +100,13 @@ class Cache:
         if capacity == self.capacity:
             return self
         pairs = zip(self.arrays(recurrent=False), (axis for axis in self.token_axes if axis), strict=True)
-        longer = [_extend(array, axis, capacity) for array, axis in pairs]
+        longer = [_fitted(array, axis, capacity) for array, axis in pairs]
         return dataclasses.replace(self.with_arrays(longer, recurrent=False), capacity=capacity)
+
+    def _replaced(self, arrays: Iterable[jax.Array], chosen: Iterable[bool]) -> "Cache":
+        (leaves, structure), new = jax.tree.flatten(self.layers), iter(arrays)
+        leaves = [next(new) if is_chosen else leaf for leaf, is_chosen in zip(leaves, chosen, strict=True)]
+        return dataclasses.replace(self, layers=jax.tree.unflatten(structure, leaves))
 
     def _row_index(self, rows: Sequence[int] | ArrayLike) -> jax.Array:
         index = jnp.atleast_1d(jnp.asarray(rows))
@@ -142,26 +161,43 @@ def _has_large_states(cache: Cache) -> bool:
     return bytes_of(cache.arrays(recurrent=True)) > _LARGEST_COPIED_STATES
 
 
+def _forgets(axis: TokenAxis | None) -> bool:
+    return axis is None or axis.most < _UNLIMITED
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _extend(array: jax.Array, axis: int, capacity: int) -> jax.Array:
-    return jnp.pad(array, [(0, capacity - size if own == axis else 0) for own, size in enumerate(array.shape)])
+def _fitted(array: jax.Array, along: TokenAxis | None, capacity: int) -> jax.Array:
+    """Padded or cut to the size that it has in a cache of this capacity."""
+    if along is None:
+        return array
+    extra = min(capacity, along.most) - array.shape[along.axis]
+    widths = [(0, extra * (axis == along.axis), 0) for axis in range(array.ndim)]
+    return jax.lax.pad(array, jnp.zeros((), array.dtype), widths)
 
 
 @functools.lru_cache(maxsize=256)
-def _token_axes(mixer: MixerConfig) -> tuple[int | None, ...]:
+def _token_axes(mixer: MixerConfig) -> tuple[TokenAxis | None, ...]:
     """Found by comparing states of several capacities, so that no mixer can state them wrongly."""
-    module, capacities, axes = mixer_class(mixer), (1, 5, 2**24), []
+    module, capacities, axes = mixer_class(mixer), (1, 5, _UNLIMITED), []
     states = [jax.eval_shape(functools.partial(module.empty_state, mixer, 3, size, "float32")) for size in capacities]
     for arrays in zip(*map(jax.tree.leaves, states), strict=True):
         sizes = list(zip(*(array.shape for array in arrays), strict=True))
-        growing = [axis for axis, along in enumerate(sizes) if len(set(along)) > 1]
-        if sizes[:1] != [(3, 3, 3)] or [sizes[axis] for axis in growing] not in ([], [capacities]):
+        growing = [TokenAxis(axis, along[-1]) for axis, along in enumerate(sizes) if len(set(along)) > 1]
+        regular = all(sizes[axis] == tuple(min(size, most) for size in capacities) for axis, most in growing)
+        if sizes[:1] != [(3, 3, 3)] or len(growing) > 1 or not regular:
             raise ConfigError(
                 f"each array in the state of {module.__name__} must begin with the batch axis, and either have one "
                 f"axis as long as the capacity or not depend on it; for 3 rows of 5 tokens, one is {arrays[1].shape}"
             )
         axes.append(growing[0] if growing else None)
     return tuple(axes)
+
+
+@functools.lru_cache(maxsize=64)
+def reversible_length(config: DecoderConfig) -> int:
+    """How many tokens a cache can hold, and still be taken back to any of them."""
+    axes = (axis for block in config.blocks for axis in _token_axes(block.mixer))
+    return min((axis.most if axis else 0 for axis in axes), default=_UNLIMITED)
 
 
 def state_layout(mixer: MixerConfig, state: State, mesh: AnyMesh) -> Any:
@@ -210,3 +246,47 @@ def empty_cache(
         retyped = (x.astype(key_value_dtype) if x.dtype == dtype else x for x in cache.arrays(recurrent=False))
         cache = cache.with_arrays(retyped, recurrent=False)
     return laid_out_cache(config, cache, mesh)
+
+
+def gather_rows(
+    config: DecoderConfig, cache: Cache, rows: np.ndarray, capacity: int, mesh: AnyMesh | None, *, free: bool = False
+) -> Cache:
+    """A new cache of these `rows` [n], whose tokens must fit its capacity.
+
+    `free` deletes the old one a layer at a time, so that the device never holds both of them whole.
+    """
+    layers = []
+    for block, state in zip(config.blocks, cache.layers, strict=True):
+        layers.append(_rows_of_state(block.mixer, capacity, mesh, state, rows))
+        for array in jax.tree.leaves(state) if free else ():
+            jax.block_until_ready(layers[-1])
+            array.delete()
+    counts = _rows_of_counts(mesh, (cache.lengths, cache.position_offsets, cache.overflowed), rows)
+    return Cache(tuple(layers), *counts, capacity, cache.token_axes)  # type: ignore[call-arg]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _rows_of_state(mixer: MixerConfig, capacity: int, mesh: AnyMesh | None, state: State, rows: jax.Array) -> State:
+    leaves, structure = jax.tree.flatten(state)
+    leaves = [_fitted(leaf[rows], axis, capacity) for leaf, axis in zip(leaves, _token_axes(mixer), strict=True)]
+    return laid_out_state(mixer, jax.tree.unflatten(structure, leaves), mesh)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _rows_of_counts(mesh: AnyMesh | None, counts: Any, rows: jax.Array) -> Any:
+    return laid_out(jax.tree.map(lambda leaf: leaf[rows], counts), mesh)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def copy_rows(config: DecoderConfig, target: Cache, source: Cache, slots: jax.Array) -> Cache:
+    """`target`, which is consumed, with row i of `source` in `slots[i]`, unless that lies past the end.
+
+    The whole slot is overwritten: a NaN left in it would survive any mask.
+    """
+    axes = [*target.token_axes, None, None, None]
+    (many, structure), few = jax.tree.flatten(target), jax.tree.leaves(source)
+    leaves = [
+        old.at[slots].set(_fitted(new, axis, target.capacity), mode="drop")
+        for old, new, axis in zip(many, few, axes, strict=True)
+    ]
+    return laid_out_cache(config, jax.tree.unflatten(structure, leaves), mesh_of(target))

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
+from zoo.compiling import compile_ahead
 from zoo.configs.decoder import BlockConfig, DecoderConfig, NormConfig
 from zoo.errors import InputError
 from zoo.layers.block import Block
@@ -29,7 +30,7 @@ from zoo.layers.span import Span, real_first
 from zoo.layers.taps import NO_TAP
 from zoo.layers.weights import Layer, Params, bind, held_dtype
 from zoo.models.cache import Cache, laid_out_state
-from zoo.models.offloaded import BorrowedExperts, OffloadedExperts, experts_of, with_experts
+from zoo.models.offloaded import BorrowedExperts, OffloadedExperts, experts_of, offloaded_experts, with_experts
 from zoo.models.probe import TOWER_VALUES, Probe, ProbeTap, Recorded, part
 from zoo.models.programs import SHARED_PROGRAMS, Programs
 
@@ -129,6 +130,9 @@ def forward(
     in_layers = {name for name, _ in probe} - _BETWEEN_LAYERS
     tap = ProbeTap(probe, span.starts, span.counts)
     x = tap("embeddings", x)
+    run_block = programs.jit(_apply_block, static=(0, 1), donated=donated)
+    if cache and not probe and programs.is_new(config, x.shape, x.dtype, cache.capacity, donate):
+        _compile_side_by_side(run_block, config, params, x, span, cache)
     for index, block in enumerate(config.blocks):
         state = None if cache is None else cache.layers[index]
         layer, inside = params["blocks"][index], part(probe, in_layers, index)
@@ -140,7 +144,6 @@ def forward(
             x, recorded = complete(block, config.norm, rest, x, normed, span, experts(normed, routing), inside)
             recorded |= early
         else:
-            run_block = programs.jit(_apply_block, static=(0, 1), donated=donated)
             with jax.named_scope(f"layer_{index}"):
                 x, state, recorded = run_block(block, config.norm, layer, x, span, state, inside)
         if index < len(additions):
@@ -152,6 +155,18 @@ def forward(
     hidden, recorded = programs.jit(_finish, static=(0,))(config.norm, params["norm"], x, span, places, last)
     recorded |= tap.recorded
     return Forward(hidden, bookkeeping and dataclasses.replace(bookkeeping, layers=tuple(states)), recorded)
+
+
+def _compile_side_by_side(
+    run_block: Any, config: DecoderConfig, params: Params, x: jax.Array, span: Span, cache: Cache
+) -> None:
+    """One layer of each kind, unless they are part of a caller's program, or are run in two halves."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((x, params))) or offloaded_experts(params):
+        return
+    kinds = {block: index for index, block in reversed(list(enumerate(config.blocks)))}
+    calls: Any = [(block, config.norm, params["blocks"][i], x, span, cache.layers[i], {}) for block, i in kinds.items()]
+    for wait in [compile_ahead(run_block, *call) for call in calls] if len(calls) > 1 else ():
+        wait()
 
 
 def _head(config: DecoderConfig) -> Linear:

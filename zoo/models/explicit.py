@@ -1,7 +1,7 @@
 """Calls from code that uses a mesh with Explicit axes. Our own arrays are always typed Auto."""
 
 import functools
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
@@ -32,15 +32,6 @@ def with_auto_axes(function: Function) -> Function:
             return jax.tree.map(lambda x: _retyped(x, mesh), result, is_leaf=lambda node: isinstance(node, Cache))
 
     return cast(Function, wrapped)
-
-
-def steps_with_auto_axes(generator: Generator[Any, None, Any]) -> Generator[Any, None, Any]:
-    """The same for each step of a generator, so that the caller's code between steps keeps its own mesh."""
-    try:
-        while True:
-            yield with_auto_axes(next)(generator)
-    except StopIteration as end:
-        return end.value
 
 
 def _retyped(x: Any, mesh: Any) -> Any:

@@ -10,22 +10,45 @@ import jax
 
 from zoo.arguments import whole_number
 
+ONE_GRAPH = {
+    # Without WHILE, the host reads the loop's condition and launches a CUDA graph in every step.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE",
+    # A whole loop counts as one command, and too few of those get no graph at all.
+    "xla_gpu_graph_min_graph_size": 1,
+}
+
 
 class Programs:
     """Jitted functions whose executables live as long as this object."""
 
     def __init__(self) -> None:
-        self._jitted: dict[Hashable, Callable[..., Any]] = {}
+        self._jitted: dict[Hashable, Any] = {}
+        self._seen: set[int] = set()
 
     def jit(
-        self, function: Callable[..., Any], *, static: tuple[int, ...] = (), donated: tuple[str, ...] = ()
-    ) -> Callable[..., Any]:
-        key = function, static, donated
+        self,
+        function: Callable[..., Any],
+        *,
+        static: tuple[int, ...] = (),
+        donated: tuple[str, ...] = (),
+        one_graph: bool = False,
+    ) -> Any:
+        """A program that is `one_graph` cannot be a part of another."""
+        key = function, static, donated, one_graph
         if key not in self._jitted:
             # JAX keeps executables for as long as their function lives, so it gets a wrapper that only we hold.
             own = functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
-            self._jitted.setdefault(key, jax.jit(own, static_argnums=static, donate_argnames=donated))
+            options = ONE_GRAPH if one_graph else None
+            self._jitted.setdefault(
+                key, jax.jit(own, static_argnums=static, donate_argnames=donated, compiler_options=options)
+            )
         return self._jitted[key]
+
+    def is_new(self, *key: Hashable) -> bool:
+        """True once for each key. It only tells when to compile ahead, so a key need not cover everything."""
+        count = len(self._seen)
+        self._seen.add(hash(key))
+        return len(self._seen) > count
 
 
 SHARED_PROGRAMS = Programs()

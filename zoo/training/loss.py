@@ -40,9 +40,7 @@ class _Rematerialized(Programs):
         super().__init__()
         self._checkpointed = functools.cache(lambda function, static: jax.checkpoint(function, static_argnums=static))
 
-    def jit(
-        self, function: Callable[..., Any], *, static: tuple[int, ...] = (), donated: tuple[str, ...] = ()
-    ) -> Callable[..., Any]:
+    def jit(self, function: Callable[..., Any], *, static: tuple[int, ...] = (), **_: Any) -> Any:
         return super().jit(self._checkpointed(function, static), static=static)
 
 

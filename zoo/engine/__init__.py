@@ -1,0 +1,1 @@
+"""Requests, and the one engine that answers them: scheduling, prefixes, sampling and grammars."""

@@ -1,0 +1,187 @@
+"""Requests that lie in the rows of one cache, and the steps that give them tokens."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from zoo.engine import loop
+from zoo.engine.grammar import permitted_tokens
+from zoo.engine.request import Gang, Request
+from zoo.engine.runner import Runner
+from zoo.engine.settings import History
+from zoo.inputs.buckets import power_of_two
+from zoo.models.cache import Cache, copy_rows, gather_rows
+from zoo.steps.tokens import run_decode_step
+
+_FEWEST_ENDING_TOKENS = 16
+
+
+class Batch:
+    """`rows[slot]` is None where there is nobody. All are of one `lane`. The cache is made when it is first needed."""
+
+    def __init__(self, runner: Runner, lane: object, slots: int, capacity: int) -> None:
+        self.lane, self.capacity = lane, capacity
+        self.rows: list[Request | None] = [None] * slots
+        self.cache: Cache | None = None
+        self.step_seconds: float | None = None
+        # Steps that a larger batch has taken since this one's last turn.
+        self.owed = 0
+        self._runner, self._vocab = runner, runner.config.decoder.vocab_size
+        self._hooks: dict[tuple[int, int], Any] = {}
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), self.capacity
+
+    @property
+    def requests(self) -> list[Request]:
+        return [request for request in self.rows if request is not None]
+
+    @property
+    def recording(self) -> Any:
+        return self.lane.recording if isinstance(self.lane, Gang) else None
+
+    # Moving rows
+
+    def adopt(self, source: "Batch", requests: Sequence[Request]) -> None:
+        """Moves requests here, with their caches. There must be a free slot for each."""
+        if source.shape == self.shape and not self.requests and len(requests) == len(source.requests):
+            self.cache, self.rows, source.cache, source.rows = source.cache, source.rows, None, self.rows
+            return
+        assert source.cache is not None
+        free = (slot for slot, request in enumerate(self.rows) if request is None)
+        targets = np.full(len(source.rows), len(self.rows), np.int32)
+        for request, slot in zip(requests, free, strict=False):
+            targets[index := source.rows.index(request)] = slot
+            self.rows[slot], source.rows[index] = request, None
+        self.cache = copy_rows(self._runner.config.decoder, self._allocated(), source.cache, targets)
+
+    def resize(self, slots: int, capacity: int) -> None:
+        """With as many slots as before, each request keeps its own."""
+        kept = [slot for slot, request in enumerate(self.rows) if request is not None or slots == len(self.rows)]
+        cache, self.cache = self.cache, None
+        if cache is not None and self.requests:
+            sources = np.array(kept + kept[:1] * (slots - len(kept)), np.int32)
+            self.cache = gather_rows(
+                self._runner.config.decoder, cache, sources, capacity, self._runner.mesh, free=True
+            )
+        self.rows, self.capacity = [self.rows[slot] for slot in kept] + [None] * (slots - len(kept)), capacity
+
+    def cache_of(self, request: Request, capacity: int) -> Cache:
+        """A copy of its row."""
+        row = np.array([self.rows.index(request)], np.int32)
+        return gather_rows(self._runner.config.decoder, self._allocated(), row, capacity, self._runner.mesh)
+
+    # Choosing tokens
+
+    def choose(self, logits: jax.Array) -> None:
+        """One token for each request, from the logits [batch, vocab] that end its prefill."""
+        variant, controls, history, active = self._arguments(self.rows)
+        _, choice = loop.choose(variant, controls, loop.begin(self._vocab, history, active), logits)
+        self._take(_as_steps(choice), 0.0)
+
+    def compile_ahead(self, prefilling: "Batch") -> Callable[[], None] | None:
+        """Starts on the loop that requests which are being prefilled will need here. Returns what waits for it."""
+        coming = [request for request in prefilling.requests if request.capacity <= self.capacity]
+        if self.recording or not any(request.budget > 1 and not request.guide for request in coming):
+            return None
+        variant, *arguments = self._arguments([*coming, *[None] * len(self.rows)][: len(self.rows)])
+        cache = prefilling.cache if prefilling.shape == self.shape else self._allocated()
+        assert cache is not None
+        return self._runner.compile_burst(variant, cache, *arguments, None, np.zeros(2, np.int32))
+
+    def advance(self, steps: int, until_ended: int | None = None) -> int:
+        """Up to `steps` tokens for each request, or until so many requests have ended. Returns the steps taken."""
+        requests, probe = self.requests, self.recording and self.recording.decode_probe
+        room = self.capacity - max(request.held for request in requests)
+        left = max(request.budget - len(request.token_ids) for request in requests)
+        steps = min(steps, room, left, loop.longest_burst(probe))
+        fewest = max(len(requests) - (until_ended or len(requests)), 0) + 1
+        free_steps = min((request.guide.free_steps for request in requests if request.guide), default=None)
+        began = time.perf_counter()
+        if self._runner.needs_host or free_steps == 1:
+            taken = self._step_by_step(steps, fewest, probe)
+        else:
+            variant, *arguments = self._arguments(self.rows, pausing=True)
+            limits = np.array([min(steps, free_steps or steps), fewest], np.int32)
+            self.cache, choices = self._runner.burst(variant, self._allocated(), *arguments, probe, limits)
+            choices = jax.device_get(choices)
+            taken = max(int((choices.token_ids >= 0).any(axis=1).sum()), 1)
+            self._take(choices, (time.perf_counter() - began) / taken)
+        self.step_seconds = (time.perf_counter() - began) / taken
+        return taken
+
+    def _step_by_step(self, steps: int, fewest: int, probe: Any) -> int:
+        """The host reads each token, and finds the next masks, while the device runs that token through the model."""
+        runner, began, pending = self._runner, time.perf_counter(), None
+        variant, controls, history, active = self._arguments(self.rows)
+        controls, rows = jax.device_put(controls), loop.begin(self._vocab, history, active)
+        for step in range(steps + 1):
+            going_on = step < steps and sum(request.running for request in self.requests) >= fewest
+            if going_on or pending is None:
+                logits, self.cache, recorded = run_decode_step(
+                    runner.config, runner.params, self._allocated(), rows.latest, rows.active, probe, donate=True
+                )
+            if pending is not None:
+                choices, earlier, began = _as_steps(pending), began, time.perf_counter()
+                self._take(choices, began - earlier)
+                if not going_on:
+                    break
+                if controls.permitted is not None:
+                    controls = controls._replace(permitted=self._masks(self.rows))
+            rows, choice = loop.choose(variant, controls, rows, logits)
+            pending = choice._replace(recorded=recorded or None)
+        return step
+
+    def _allocated(self) -> Cache:
+        if self.cache is None:
+            self.cache = self._runner.empty_cache(*self.shape)
+        return self.cache
+
+    def _arguments(
+        self, rows: Sequence[Request | None], *, pausing: bool = False
+    ) -> tuple[loop.Variant, loop.Controls, History, np.ndarray]:
+        """If `pausing`, a guided row stops when its reasoning ends, since from there on each token needs a new mask."""
+        size, present = len(rows), {slot: request for slot, request in enumerate(rows) if request is not None}
+        token_ids, keys = np.zeros((size, self.capacity + 1), np.int32), np.zeros((size, 2), np.uint32)
+        (lengths, prompt_lengths, budgets, top_k), active = np.zeros((4, size), np.int32), np.zeros(size, bool)
+        most = max(len(request.settings.ending_token_ids) + 1 for request in present.values())
+        ending = np.full((size, max(power_of_two(most), _FEWEST_ENDING_TOKENS)), -1, np.int32)
+        reals = np.tile(np.array([[0], [1], [0], [1], [0]], np.float32), size)
+        for slot, request in present.items():
+            settings, given, length = request.settings, len(request.prompt), request.length
+            token_ids[slot, :given], token_ids[slot, given:length] = request.prompt.token_ids, request.token_ids
+            lengths[slot], prompt_lengths[slot], budgets[slot] = length, given, request.budget
+            keys[slot], top_k[slot], active[slot] = request.key, min(settings.top_k, self._vocab), request.running
+            reals[:, slot] = settings.reals
+            pause = request.guide.grammar.end_think if pausing and request.guide else None
+            ends = [token for token in (*settings.ending_token_ids, pause) if token is not None and token < self._vocab]
+            ending[slot, : len(ends)] = ends
+        history = History(token_ids, lengths, prompt_lengths)  # type: ignore[arg-type]
+        if self.shape not in self._hooks:
+            processor = next(iter(present.values())).settings.logits_processor
+            self._hooks[self.shape] = loop.trace_hook(processor, history, self._vocab)
+        hook, hook_arrays = self._hooks[self.shape]
+        wanted = [request.settings.logprobs for request in present.values() if request.settings.logprobs is not None]
+        controls = loop.Controls(keys, budgets, ending, top_k, reals, self._masks(rows), hook_arrays)
+        return loop.Variant(max(wanted, default=None), hook), controls, history, active
+
+    def _masks(self, rows: Sequence[Request | None]) -> np.ndarray | None:
+        grammars = [request.guide.grammar for request in rows if request and request.guide]
+        guides = [request.guide if request and request.running else None for request in rows]
+        return permitted_tokens(grammars[0].words, guides) if grammars else None
+
+    def _take(self, choices: loop.Choice, step_seconds: float) -> None:
+        if choices.recorded:
+            self.recording.add_burst(choices.recorded, choices.token_ids)
+        for slot, request in enumerate(self.rows):
+            if request is not None:
+                request.take(choices, slot, step_seconds)
+
+
+def _as_steps(choice: loop.Choice) -> loop.Choice:
+    """On the host, with a leading axis of one step."""
+    return jax.tree.map(lambda leaf: leaf[None], jax.device_get(choice))

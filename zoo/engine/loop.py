@@ -1,0 +1,169 @@
+"""The decode loop. It stays on the device for a burst of tokens, and only their ids come back to the host."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from zoo.configs.model import ModelConfig
+from zoo.engine.sampling import penalize, sample
+from zoo.engine.settings import History, LogitsProcessor
+from zoo.errors import InputError
+from zoo.layers.mesh import laid_out, mesh_of
+from zoo.layers.weights import Params
+from zoo.models.cache import Cache, kept_in_place, laid_out_cache
+from zoo.models.computation import Computation, trace
+from zoo.models.probe import Probe, Recorded
+from zoo.steps.tokens import probed_decode_step
+
+# Starting a burst takes as long as several steps on a GPU. What a probe records of each step can be large.
+_LONGEST_BURST, _LONGEST_PROBED_BURST = 256, 64
+
+
+class Controls(NamedTuple):
+    """Each row's settings, as data: [batch] unless said."""
+
+    keys: Any  # [batch, 2]: key data
+    budgets: Any  # new tokens allowed
+    ending: Any  # [batch, n]: the tokens that end a row, or pause it until the host has looked, and then -1
+    top_k: Any
+    reals: Any  # [5, batch]: temperature, top-p, min-p, repetition penalty, presence penalty
+    permitted: Any  # [batch, vocab / 32]: one bit for each token that a grammar allows, or None
+    hook_arrays: list[jax.Array]
+
+
+class Variant(NamedTuple):
+    """The settings that are part of the program."""
+
+    logprobs: int | None
+    hook: Computation | None
+
+
+class Rows(NamedTuple):
+    """The `latest` token of each row's history has been chosen, but is not yet in the cache."""
+
+    history: History
+    latest: jax.Array  # [batch]
+    in_prompt: jax.Array  # [batch, vocab]
+    in_reply: jax.Array  # [batch, vocab]
+    active: jax.Array  # [batch]
+
+
+class Choice(NamedTuple):
+    """One token for each row, all beginning [batch]. Log-probabilities are the model's, before any setting."""
+
+    token_ids: jax.Array  # -1 for a row that had already ended
+    finite: jax.Array  # whether the model's logits were
+    allowed: jax.Array  # whether the processor left the token a real score
+    logprobs: jax.Array | None
+    top_ids: jax.Array | None  # [batch, alternatives]
+    top_logprobs: jax.Array | None
+    recorded: Recorded | None = None  # [batch, 1, ...], of the token before
+
+
+def longest_burst(probe: Probe | None) -> int:
+    return _LONGEST_PROBED_BURST if probe else _LONGEST_BURST
+
+
+def trace_hook(
+    processor: LogitsProcessor | None, history: History, vocab: int
+) -> tuple[Computation | None, list[jax.Array]]:
+    """A caller's logits processor for a history of this shape, and the arrays to call it with."""
+    if processor is None:
+        return None, []
+    logits = jax.ShapeDtypeStruct((len(history.lengths), vocab), jnp.float32)
+
+    def process(logits: jax.Array, history: History) -> jax.Array:
+        result = processor(logits, history)
+        if getattr(result, "shape", None) != logits.shape:
+            raise InputError(f"logits_processor must return an array of shape {list(logits.shape)}")
+        return jnp.asarray(result, jnp.float32)
+
+    return trace("logits_processor", process, logits, history)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def begin(vocab: int, history: History, active: jax.Array) -> Rows:
+    """All of it follows from the tokens, so between bursts the device keeps nothing of a row but its cache."""
+    each_row, columns = jnp.arange(len(active)), jnp.arange(history.token_ids.shape[1])
+
+    def among(chosen: jax.Array) -> jax.Array:
+        token_ids = jnp.where(chosen, history.token_ids, vocab)
+        return jnp.zeros((len(active), vocab), bool).at[each_row[:, None], token_ids].set(True, mode="drop")
+
+    is_prompt = columns < history.prompt_lengths[:, None]
+    in_reply = among(~is_prompt & (columns < history.lengths[:, None]))
+    return Rows(history, history.token_ids[each_row, history.lengths - 1], among(is_prompt), in_reply, active)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def choose(variant: Variant, controls: Controls, rows: Rows, raw: jax.Array) -> tuple[Rows, Choice]:
+    """The next token of each row, from the model's logits [batch, vocab]."""
+    history, each_row = rows.history, jnp.arange(len(raw))
+    temperature, top_p, min_p, repetition, presence = controls.reals
+    logits = penalize(raw, rows.in_prompt, rows.in_reply, repetition[:, None], presence[:, None])
+    if variant.hook is not None:
+        logits = variant.hook(controls.hook_arrays, logits, history)
+    if controls.permitted is not None:
+        bits = controls.permitted[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+        logits = jnp.where(bits.reshape(len(raw), -1)[:, : raw.shape[-1]], logits, -jnp.inf)
+    generated = history.lengths - history.prompt_lengths
+    keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(controls.keys, impl="threefry2x32"), generated)
+    tokens = sample(keys, logits, temperature, top_k=controls.top_k, top_p=top_p, min_p=min_p)
+    finite = jnp.isfinite(raw).all(axis=-1)
+    allowed = finite if variant.hook is None else jnp.isfinite(logits.max(axis=-1))
+
+    choice = Choice(jnp.where(rows.active, tokens, -1), finite, allowed, None, None, None)
+    if variant.logprobs is not None:
+        logprobs = jax.nn.log_softmax(raw)
+        top_logprobs, top_ids = lax.top_k(logprobs, min(variant.logprobs, raw.shape[-1]))
+        choice = choice._replace(logprobs=logprobs[each_row, tokens], top_ids=top_ids, top_logprobs=top_logprobs)
+    token_ids = history.token_ids.at[each_row, history.lengths].set(tokens, mode="drop")
+    ends = (controls.ending == tokens[:, None]).any(axis=1) | (generated + 1 >= controls.budgets)
+    history = History(token_ids, history.lengths + rows.active, history.prompt_lengths)
+    in_reply = rows.in_reply.at[each_row, tokens].max(rows.active)
+    rows = Rows(history, tokens, rows.in_prompt, in_reply, rows.active & finite & allowed & ~ends)
+    # Whole on every device, because each process reads them.
+    return laid_out((rows, choice), mesh_of(raw))
+
+
+def burst(
+    config: ModelConfig,
+    variant: Variant,
+    params: Params,
+    cache: Cache,
+    controls: Controls,
+    history: History,
+    active: jax.Array,
+    probe: Probe | None,
+    limits: jax.Array,
+) -> tuple[Cache, Choice]:
+    """`limits` [2] are the most steps, and the fewest active rows to go on for.
+
+    Choices are [longest burst, batch, ...], with -1 for unused ids.
+    """
+    State = tuple[jax.Array, Cache, Rows, Choice]
+
+    def unfinished(state: State) -> jax.Array:
+        step, _, rows, _ = state
+        return (step < limits[0]) & (rows.active.sum() >= limits[1])
+
+    def advance(state: State) -> State:
+        step, cache, rows, choices = state
+        cache = kept_in_place(cache)
+        logits, cache, recorded = probed_decode_step(config, params, cache, rows.latest, rows.active, probe)
+        cache = kept_in_place(cache)
+        rows, choice = choose(variant, controls, rows, logits)
+        choice = choice._replace(recorded=recorded or None)
+        return step + 1, cache, rows, jax.tree.map(lambda many, one: many.at[step].set(one), choices, choice)
+
+    rows = begin(config.decoder.vocab_size, history, active)
+    _, one = choose.eval_shape(variant, controls, rows, jax.ShapeDtypeStruct(rows.in_reply.shape, jnp.float32))
+    if any(site.wanted for site in (probe or {}).values()):
+        one_step = functools.partial(probed_decode_step, config, params, cache, rows.latest, rows.active)
+        one = one._replace(recorded=jax.eval_shape(one_step, probe)[2])
+    blank = jax.tree.map(lambda leaf: jnp.full((longest_burst(probe), *leaf.shape), -1).astype(leaf.dtype), one)
+    _, cache, _, choices = lax.while_loop(unfinished, advance, (jnp.int32(0), cache, rows, blank))
+    return laid_out_cache(config.decoder, cache, mesh_of(params)), laid_out(choices, mesh_of(params))

@@ -1,0 +1,107 @@
+"""A model's weights, and how the engine's programs run on them, which depends on the device and on the experts."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from zoo.compiling import compile_ahead
+from zoo.configs.model import ModelConfig
+from zoo.engine import loop
+from zoo.inputs.tokenizer import Tokenizer
+from zoo.layers.weights import Params
+from zoo.models.cache import Cache, empty_cache
+from zoo.models.decoder import dtype_of_decoder
+from zoo.models.offloaded import BorrowedExperts, offloaded_experts, with_experts_by_layer
+from zoo.models.placing import mesh_of_params
+from zoo.models.programs import SHARED_PROGRAMS
+from zoo.steps.tokens import runs_as_one_graph
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Runner:
+    """A cache that is passed to `burst` is consumed."""
+
+    config: ModelConfig
+    params: Params
+    tokenizer: Tokenizer | None
+
+    @functools.cached_property
+    def dtype(self) -> jnp.dtype:
+        return dtype_of_decoder(self.params["decoder"])
+
+    @functools.cached_property
+    def mesh(self) -> Mesh | None:
+        return mesh_of_params(self.params)
+
+    @property
+    def spans_processes(self) -> bool:
+        """Each process must then make the same calls, so no clock and no entropy of its own may steer it."""
+        return self.mesh is not None and self.mesh.is_multi_process
+
+    @functools.cached_property
+    def needs_host(self) -> bool:
+        """Whether the host has a part in every step, so that there can be no burst."""
+        return not all(experts.server for experts in self._offloaded.values())
+
+    def of_first_process(self, values: np.ndarray) -> np.ndarray:
+        return multihost_utils.broadcast_one_to_all(values) if self.spans_processes else values
+
+    def of_each_process(self, values: np.ndarray) -> np.ndarray:
+        """[...] -> [processes, ...]"""
+        return multihost_utils.process_allgather(values) if self.spans_processes else values[None]
+
+    def empty_cache(self, batch: int, capacity: int) -> Cache:
+        return empty_cache(self.config.decoder, batch, capacity, self.dtype, None, self.mesh)
+
+    def burst(self, variant: loop.Variant, cache: Cache, *arguments: Any) -> tuple[Cache, loop.Choice]:
+        """As `loop.burst`."""
+        if not self._offloaded:
+            return self._burst(self.config, variant, self.params, cache, *arguments)
+        servers = {index: experts.server for index, experts in self._offloaded.items()}
+        # Taken out, since a compiled program would keep them alive.
+        params = with_experts_by_layer(self.params, dict.fromkeys(servers))
+        with contextlib.ExitStack() as stack:
+            lent = {index: stack.enter_context(experts.lent()) for index, experts in self._offloaded.items()}
+            contents = {index: one.contents for index, one in lent.items()}
+            contents, results = _burst_with_caches(self.config, variant, params, servers, contents, cache, *arguments)
+            for index, one in lent.items():
+                one.contents = contents[index]
+        return results
+
+    def compile_burst(self, variant: loop.Variant, cache: Cache, *arguments: Any) -> Callable[[], None] | None:
+        """Starts on the program for such a call, if it seems new. Returns what waits for it."""
+        if self._offloaded or not SHARED_PROGRAMS.is_new(self.config, variant, self.dtype, cache.batch, cache.capacity):
+            return None
+        return compile_ahead(self._burst, self.config, variant, self.params, cache, *arguments)
+
+    @functools.cached_property
+    def _offloaded(self) -> dict[int, Any]:
+        return offloaded_experts(self.params["decoder"])
+
+    @property
+    def _burst(self) -> Any:
+        one_graph = runs_as_one_graph(self.params["decoder"])
+        return SHARED_PROGRAMS.jit(loop.burst, static=(0, 1), donated=("cache",), one_graph=one_graph)
+
+
+@jax.jit(static_argnums=(0, 1), donate_argnames=("contents", "cache"))
+def _burst_with_caches(
+    config: ModelConfig,
+    variant: loop.Variant,
+    params: Params,
+    servers: dict[int, Any],
+    contents: dict[int, Any],
+    cache: Cache,
+    *arguments: Any,
+) -> Any:
+    borrowed = {index: BorrowedExperts(server, contents[index]) for index, server in servers.items()}
+    results = loop.burst(config, variant, with_experts_by_layer(params, borrowed), cache, *arguments)
+    return {index: experts.contents() for index, experts in borrowed.items()}, results

@@ -1,0 +1,349 @@
+"""What the device does next: a chunk of prefill, then a burst of decoding for each pool.
+
+It goes by the queue and the results, so that processes which share a mesh stay in step, and so that a batch meets the
+same shapes in every run. The clock only sets how often the host looks at a request that is alone.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from zoo.engine import room as shapes
+from zoo.engine.batch import Batch
+from zoo.engine.pools import Pools
+from zoo.engine.prefill import Group
+from zoo.engine.prefixes import Hit, Prefixes, common_length
+from zoo.engine.request import Gang, Request
+from zoo.engine.room import Room
+from zoo.engine.runner import Runner
+from zoo.errors import ZooError
+from zoo.inputs.buckets import capacity_bucket, chunk_sizes, default_chunk, power_of_two
+from zoo.inputs.prompt import Prompt
+from zoo.layers.kernels.dispatch import on_cpu
+from zoo.models.cache import Cache, reversible_length
+from zoo.models.probe import Probe
+
+# How long the device runs before the host looks: briefly while someone reads along, and else until Ctrl-C should act.
+_SECONDS = {True: 0.05, False: 1.0}
+_CPU_STEPS, _ACCELERATOR_STEPS = {True: 4, False: 16}, {True: 8, False: 64}
+# Leaving the loop costs every row a moment, so it is left once one slot in this many is free.
+_SLOTS_PER_VACANCY = 64
+# How far into the queue a request's companions are looked for.
+_LOOKAHEAD = 256
+
+
+class Scheduler:
+    """For one thread at a time. If it is `remembering`, a request that ends leaves its cache in the store.
+
+    `expected` more requests are known to be on their way. `crash` is the last exception that a program raised.
+    """
+
+    def __init__(self, runner: Runner, room: Room, slots: int, prefixes: Prefixes, *, remembering: bool) -> None:
+        self.waiting: list[Request] = []
+        self.pools = Pools(runner, room, slots)
+        self.group: Group | None = None
+        self.expected = 0
+        self.crash: Exception | None = None
+        self._runner, self._room, self._slots, self._prefixes = runner, room, slots, prefixes
+        self._remembering = remembering
+        # Those that the group is being computed for, and since when.
+        self._served: list[Request] = []
+        self._began = 0.0
+        self._ended: list[Request] = []
+
+    @property
+    def started(self) -> list[Request]:
+        return [*self.pools.requests, *(self.group.requests if self.group else ())]
+
+    @property
+    def everyone(self) -> list[Request]:
+        return [*self.started, *self.waiting]
+
+    @property
+    def has_vacancy(self) -> bool:
+        """Whether the next step would start a request that waited."""
+        return self.group is None and len(self.pools.requests) < self._slots
+
+    def add(self, request: Request) -> None:
+        request.capacity = capacity_bucket(len(request.prompt) + min(request.budget, shapes.RESERVED_TOKENS))
+        self.waiting.append(request)
+
+    def step(self) -> list[Request]:
+        """Returns the requests that ended."""
+        before = self.everyone
+        try:
+            self._release()
+            self._move_in()
+            prefilled = self._prefill()
+            # Filling the slots comes first, unless a reader or a prompt of several chunks would be kept waiting by it.
+            is_long = self.group is not None and self.group.logits is None
+            if not prefilled or is_long or any(request.watched for request in self.pools.requests):
+                self._decode(prefilled)
+            self._release()
+        except BaseException as error:
+            # Programs consume their caches, so no telling what is left of any.
+            untouched = set(self.waiting) - set(self._served)
+            failure = (
+                error if isinstance(error, Exception) else ZooError("the engine was interrupted during this reply")
+            )
+            for request in before:
+                request.error = request.error if request in untouched or not request.running else failure
+            self.waiting = [request for request in before if request not in self._ended]
+            self.pools.batches, self.group, self._served = [], None, []
+            raise
+        ended, self._ended = self._ended, []
+        return ended
+
+    def prefilled(self, prompt: Prompt, probe: Probe) -> tuple[jax.Array, Cache]:
+        """A prompt by itself, at once: its last logits [1, vocab], and a cache that must be left as it is."""
+        hit = Hit() if probe else self._prefixes.find(lambda: prompt.contents)
+        shape, sizes = (
+            (1, shapes.lone_capacity(self._runner, len(prompt))),
+            shapes.lone_chunks(len(prompt) - hit.length),
+        )
+        group = Group(self._runner, self._prefixes, None, shape, [prompt], hit, sizes, probe)
+        while group.logits is None:
+            group.advance_prefill()
+        assert group.cache is not None
+        if self._remembering and not probe:
+            self._prefixes.add(prompt.contents, group.cache, group.logits)
+            self._trim()
+        return group.logits, group.cache
+
+    # Prefill
+
+    def _prefill(self) -> bool:
+        """Runs one chunk, if there is one to run."""
+        if self.waiting and self.has_vacancy:
+            self._began = time.perf_counter()
+            self._start_group(self.waiting[0])
+        if (group := self.group) is None or group.logits is not None:
+            return False
+        with self._failing(group):
+            group.advance_prefill()
+            if group.logits is not None:
+                self._finish_group(group)
+        return True
+
+    def _start_group(self, first: Request) -> None:
+        self._served = [first]
+        hit = Hit() if first.gang else self._prefixes.find(lambda: first.contents)
+        if stem := self._stem_length(first, hit):
+            first.stem_length, shape = stem, (1, shapes.lone_capacity(self._runner, stem))
+            prompts, sizes = [first.sequence.part(0, stem)], shapes.lone_chunks(stem - hit.length)
+            self.group = Group(self._runner, self._prefixes, None, shape, prompts, hit, sizes)
+        elif (home := self._home_for(first)) is not None:
+            requests, shape, sizes = self._companions(first, hit, home)
+            self._served, self.waiting = requests, [request for request in self.waiting if request not in requests]
+            prompts, recording = [request.sequence for request in requests], first.gang and first.gang.recording
+            probe = recording.prefill_probe if recording else None
+            self.group = group = Group(self._runner, self._prefixes, first.lane, shape, prompts, hit, sizes, probe)
+            group.rows[: len(requests)] = requests
+            with self._failing(group):
+                group.wait_for_loop = home.compile_ahead(group)
+        else:
+            self._served = []
+        for request in self._served:
+            request.cached_tokens = hit.length if request.cached_tokens is None else request.cached_tokens
+        self._trim()
+
+    def _stem_length(self, first: Request, hit: Hit) -> int:
+        """How much of the prompt to compute by itself and keep, because other prompts will go on from there, or 0."""
+        others = [other for other in self.waiting[1:_LOOKAHEAD] if not other.gang]
+        if first.gang or first.token_ids or not (others or self._remembering):
+            return 0
+        contents, least = first.contents, hit.length + shapes.shortest_stem()
+        shared = sorted((common_length(other.prompt.contents, contents) for other in others), reverse=True)
+        # The fork that saves the most. Replies to one prompt share it however short it is.
+        forks = [
+            (count * (length - hit.length), length)
+            for count, length in enumerate(shared, 1)
+            if length >= least or hit.length < length == len(contents)
+        ]
+        lengths = [max(forks)[1]] if forks else []
+        if self._remembering and len(contents) + first.budget > reversible_length(self._runner.config.decoder):
+            lengths += [hit.common] if hit.common >= least else []
+            lengths += [] if others else _marks(first, hit.length)
+        length = min((length for length in lengths if length > max(first.stem_length, hit.length)), default=0)
+        shape = 1, shapes.lone_capacity(self._runner, length)
+        fits = self._room.spare([*self.pools.shapes, shape, shape], power_of_two(first.pixels)) >= 0
+        return length if fits and self._room.cache_bytes(shape) < self._room.for_prefixes else 0
+
+    def _companions(self, first: Request, hit: Hit, home: Batch) -> tuple[list[Request], shapes.Shape, list[int]]:
+        """Those that are prefilled with `first`, the shape of their cache, and the sizes of their chunks."""
+        alike = [other for other in self.waiting[:_LOOKAHEAD] if other.lane is first.lane]
+        if first.gang and len(home.rows) > 1:
+            alike = [other for other in self.waiting if other.gang is first.gang]
+            longest = max(other.length for other in alike)
+            return alike, home.shape, chunk_sizes(longest, default_chunk(len(home.rows)))
+        if len(home.rows) == 1 or (len(alike) == 1 and not self.expected and (first.watched or not self.started)):
+            lone = home.capacity if len(home.rows) == 1 else shapes.lone_capacity(self._runner, first.length)
+            return [first], (1, lone), shapes.lone_chunks(first.length - hit.length)
+
+        def length_of(request: Request) -> int:
+            return shapes.group_length(max(request.length - hit.length, 0))
+
+        # The shapes follow from the first alone, so that a job compiles the same programs however it unfolds.
+        length, longest = length_of(first), max(map(length_of, alike))
+        if length and not self.expected and longest * power_of_two(len(alike)) <= default_chunk(1):
+            length = longest
+        size, capacity = shapes.group_size(length, len(home.rows)), capacity_bucket(hit.length + length)
+        while size > 1 and self._room.spare([*self.pools.shapes, (size, capacity)], power_of_two(first.pixels)) < 0:
+            size //= 2
+        chosen = [first]
+        for other in sorted(alike[1:], key=length_of, reverse=True):
+            if len(chosen) < size and (0 < length_of(other) <= length or length_of(other) == length):
+                chosen += [other] if self._goes_on_from(hit, other) else []
+        length = length if length <= default_chunk(1) else first.length - hit.length
+        return chosen, (size, capacity), chunk_sizes(length, default_chunk(size))
+
+    def _goes_on_from(self, hit: Hit, request: Request) -> bool:
+        """Whether it can, and has no much better place to go on from."""
+        best = self._prefixes.find(lambda: request.contents)
+        if hit.prefix is None:
+            return best.length < shapes.shortest_stem()
+        reaches = common_length(hit.prefix.contents[: hit.length], request.contents) == hit.length <= best.length
+        snapshot = hit.prefix.snapshots.get(hit.length)
+        has_logits = request.length > hit.length or (snapshot is not None and snapshot.logits is not None)
+        return reaches and has_logits and best.length < hit.length + shapes.shortest_stem()
+
+    def _finish_group(self, group: Group) -> None:
+        assert group.logits is not None and group.cache is not None
+        if group.requests:
+            if group.recording:
+                group.recording.add_prefill(group.recorded)
+            group.choose(group.logits)
+            # Now, so that a reply does not stall after its first word.
+            if group.wait_for_loop and any(request.running for request in group.requests):
+                group.wait_for_loop()
+        else:
+            self._prefixes.add(self._served[0].contents[: len(group.prompts[0])], group.cache, group.logits)
+            self.group = None
+            self._trim()
+        for request in self._served:
+            request.seconds["prefill_seconds"] += time.perf_counter() - self._began
+        self._served = []
+
+    # Decoding
+
+    def _move_in(self) -> None:
+        while (group := self.group) is not None and group.logits is not None:
+            free = self._slots - len(self.pools.requests)
+            if free < 1 or (home := self._home_for(group.requests[0])) is None:
+                return
+            if isinstance(group.lane, Gang):
+                home.resize(*group.shape)
+                free = len(group.rows)
+            ready = [request for request in group.requests if request.capacity <= home.capacity]
+            home.adopt(group, ready[: min(free, home.rows.count(None))])
+            self.group = group if group.requests else None
+
+    def _decode(self, prefilling: bool) -> None:
+        for pool in list(self.pools.batches):
+            for request in pool.requests:
+                if request.held >= pool.capacity:
+                    self._make_room(pool, request)
+        wanted = bool(self.waiting or self.expected or self.group)
+        if not wanted:
+            self.pools.shrink()
+        requests, led = self.pools.requests, 0
+        starved = bool(self.expected) and not self.waiting and len(requests) < self._slots
+        brief = prefilling or starved or any(request.watched or request.settings.stop for request in requests)
+        steps = (_CPU_STEPS if on_cpu() else _ACCELERATOR_STEPS)[brief]
+        for pool in sorted((pool for pool in self.pools.batches if pool.requests), key=lambda p: -len(p.requests)):
+            # Starting a burst is dear, so the smaller pools wait until they are owed a few steps.
+            pool.owed += led
+            if led and pool.owed < steps // 4:
+                continue
+            if pool.step_seconds and len(pool.rows) == len(requests) == 1 and not wanted:
+                steps = steps if self._runner.spans_processes else max(int(_SECONDS[brief] / pool.step_seconds), 1)
+            with self._failing(pool):
+                vacancies = -(-len(pool.rows) // _SLOTS_PER_VACANCY) if wanted and not led else None
+                taken, pool.owed = pool.advance(pool.owed if led else steps, vacancies), 0
+                led = led or taken
+
+    def _make_room(self, pool: Batch, request: Request) -> None:
+        """For a request that has filled its row. If there is none, it waits, and is prefilled again later."""
+        request.capacity = 2 * pool.capacity
+        home = self._home_for(request)
+        if home is None:
+            pool.rows[pool.rows.index(request)] = None
+            self.waiting.insert(0, request)
+        elif home is not pool:
+            # By way of a batch of its own, since `adopt` reads every row of its source.
+            lone = Batch(self._runner, pool.lane, 1, home.capacity)
+            lone.rows, lone.cache = [request], pool.cache_of(request, home.capacity)
+            pool.rows[pool.rows.index(request)] = None
+            home.adopt(lone, [request])
+
+    def _home_for(self, request: Request) -> Batch | None:
+        home = self.pools.home_for(request, self.everyone, self.expected, self._prefixes.newest_bytes)
+        self._trim()
+        return home
+
+    # Ending
+
+    def _release(self) -> None:
+        self._ended += [request for request in self.waiting if not request.running]
+        self.waiting = [request for request in self.waiting if request.running]
+        group = self.group
+        if group is not None and group.logits is None and not any(request.running for request in self._served):
+            self._ended += group.requests
+            self.group, self._served = None, []
+        for batch in [*self.pools.batches, *([group] if group and group.logits is not None else ())]:
+            for slot, request in enumerate(batch.rows):
+                if request is not None and not request.running:
+                    self._keep(batch, slot, request)
+                    batch.rows[slot] = None
+                    self._ended.append(request)
+        if group is not None and group.logits is not None and not group.requests:
+            self.group = None
+        # While others wait, an empty pool stays: one of another size would be another program.
+        if not (self.waiting or self.expected or self.group):
+            self.pools.drop_empty()
+        self._trim()
+
+    def _keep(self, batch: Batch, slot: int, request: Request) -> None:
+        if request.error is not None:
+            return
+        if batch.recording:
+            request.recorded = batch.recording.results(slot)
+        elif self._remembering and self._room.for_prefixes:
+            if len(batch.rows) == 1:
+                cache, batch.cache = batch.cache, None
+            else:
+                capacity = shapes.lone_capacity(self._runner, min(request.length + 1, batch.capacity))
+                if self._room.spare([*self._shapes, (1, capacity)]) < self._prefixes.newest_bytes:
+                    return
+                cache = batch.cache_of(request, capacity)
+            assert cache is not None
+            self._prefixes.add(request.contents, cache)
+
+    @property
+    def _shapes(self) -> list[shapes.Shape]:
+        return [*self.pools.shapes, *([self.group.shape] if self.group else ())]
+
+    def _trim(self) -> None:
+        self._prefixes.trim(min(self._room.for_prefixes, self._room.spare(self._shapes)))
+
+    @contextlib.contextmanager
+    def _failing(self, batch: Batch) -> Iterator[None]:
+        """An error in one batch's program ends its requests, and no others."""
+        try:
+            yield
+        except Exception as error:
+            self.crash, batch.cache = error, None
+            for request in self._served if batch is self.group else batch.requests:
+                request.error = error
+
+
+def _marks(request: Request, known: int) -> Sequence[int]:
+    """Where the next prompt is likely to leave this one: after one of its last turns, or at its end."""
+    if request.marks is not None:
+        return request.marks
+    turns = np.flatnonzero(np.isin(request.prompt.token_ids, request.settings.eos_token_ids)) + 1
+    ends = (common_length(request.contents[:end], request.contents) for end in turns[-2:].tolist())
+    return [*(end for end in ends if end >= known + shapes.shortest_stem()), len(request.prompt)]

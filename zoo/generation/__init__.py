@@ -1,1 +1,0 @@
-"""Prefill and decode steps, sampling, and the loops over them."""

@@ -1,0 +1,1 @@
+"""The pure steps, for callers who write their own loop."""

@@ -1,0 +1,206 @@
+"""Prefill, one decode step, and logits without a cache: pure functions of (config, params, cache, inputs)."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from zoo.configs.model import ModelConfig
+from zoo.encoders.encoder import encode, encode_probed, tower_part
+from zoo.inputs.batch import Inputs, is_traced
+from zoo.inputs.buckets import chunk_sizes, default_chunk, length_bucket
+from zoo.layers.kernels import mosaic
+from zoo.layers.mesh import mesh_of
+from zoo.layers.weights import Params
+from zoo.models import decoder
+from zoo.models.cache import Cache
+from zoo.models.offloaded import offloaded_experts
+from zoo.models.probe import Probe, Recorded, at_positions, joined
+from zoo.models.programs import SHARED_PROGRAMS
+
+
+class Prefill:
+    """Appends inputs to a cache, in chunks of these `sizes`. `features(index)` may stand in for encoding a picture."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        params: Params,
+        cache: Cache,
+        inputs: Inputs,
+        sizes: Sequence[int],
+        probe: Probe | None = None,
+        *,
+        features: Callable[[int], jax.Array] | None = None,
+    ) -> None:
+        self.cache = cache
+        self._decoder, self._probe, self._advance = (config.decoder, params["decoder"]), probe, inputs.advance
+        self._origins, self._left = _origins(cache.lengths, cache.position_offsets), len(sizes)
+        self._chunks = _chunks(config, params, inputs, sizes, probe or {}, cache.lengths, features)
+        self._last: Any = None
+        self._recorded: Recorded = {}
+
+    @property
+    def done(self) -> bool:
+        return not self._left
+
+    def advance(self, *, donate: bool) -> jax.Array:
+        """Runs the next chunk, and returns its hidden states [batch, size, width]."""
+        embeddings, additions, valid, positions, in_tower = next(self._chunks)
+        placed = embeddings, _shifted(positions, self._origins), valid
+        result = decoder.forward(
+            *self._decoder, *placed, self.cache, additions=additions, probe=self._probe, donate=donate
+        )
+        assert result.cache is not None
+        self.cache, self._recorded = result.cache, joined(self._recorded, in_tower | result.recorded)
+        self._last, self._left = _last_real(result.hidden, valid, self._last), self._left - 1
+        return result.hidden
+
+    def results(self) -> tuple[jax.Array, Cache, Recorded]:
+        """Each row's last logits [batch, vocab], the cache, and what the probe recorded."""
+        offsets = _offsets(self._origins, self._advance, self.cache.lengths)
+        cache = dataclasses.replace(self.cache, position_offsets=offsets)
+        return decoder.head(*self._decoder, self._last), cache, self._recorded
+
+
+def prefill(
+    config: ModelConfig, params: Params, cache: Cache, inputs: Inputs, *, chunk: int | None = None, donate: bool = False
+) -> tuple[jax.Array, Cache]:
+    """Append the inputs, `chunk` columns at a time. Returns each row's last logits [batch, vocab]."""
+    sizes = chunk_sizes(inputs.token_ids.shape[1], chunk or default_chunk(cache.batch))
+    passes = Prefill(config, params, cache, inputs, sizes)
+    for index in range(len(sizes)):
+        # After the first chunk the cache is our own.
+        passes.advance(donate=donate or index > 0)
+    return passes.results()[:2]
+
+
+def decode_step(
+    config: ModelConfig,
+    params: Params,
+    cache: Cache,
+    token_ids: jax.Array,
+    active: jax.Array | None = None,
+    *,
+    donate: bool = False,
+) -> tuple[jax.Array, Cache]:
+    """Append one token [batch] to each row, or to the `active` ones. Returns logits [batch, vocab]."""
+    return probed_decode_step(config, params, cache, token_ids, active, {}, donate=donate)[:2]
+
+
+def probed_decode_step(
+    config: ModelConfig,
+    params: Params,
+    cache: Cache,
+    token_ids: jax.Array,
+    active: jax.Array | None,
+    probe: Probe | None,
+    *,
+    donate: bool = False,
+) -> tuple[jax.Array, Cache, Recorded]:
+    """As `decode_step`. The probe records this token, [batch, 1, ...], whichever positions it names."""
+    probe = probe and at_positions(probe, cache.lengths[:, None])
+    valid = jnp.ones(token_ids.shape, bool) if active is None else active
+    positions = jnp.broadcast_to(cache.next_positions[:, None], (3, cache.batch, 1))
+    embeddings = decoder.embed(config.decoder, params["decoder"], token_ids[:, None])
+    result = decoder.forward(
+        config.decoder, params["decoder"], embeddings, positions, valid[:, None], cache, probe=probe, donate=donate
+    )
+    assert result.cache is not None
+    return decoder.head(config.decoder, params["decoder"], result.hidden[:, 0]), result.cache, result.recorded
+
+
+def run_decode_step(
+    config: ModelConfig,
+    params: Params,
+    cache: Cache,
+    token_ids: jax.Array,
+    active: jax.Array | None = None,
+    probe: Probe | None = None,
+    *,
+    donate: bool,
+) -> tuple[jax.Array, Cache, Recorded]:
+    """`probed_decode_step` as one program, unless the host has to step in for offloaded experts."""
+    if offloaded_experts(params["decoder"]):
+        return probed_decode_step(config, params, cache, token_ids, active, probe, donate=donate)
+    one_graph = runs_as_one_graph(params["decoder"], cache.lengths, token_ids)
+    step = SHARED_PROGRAMS.jit(probed_decode_step, static=(0,), donated=("cache",) * donate, one_graph=one_graph)
+    return step(config, params, cache, token_ids, active, probe)
+
+
+def runs_as_one_graph(params: Params, *operands: Any) -> bool:
+    """Whether a step of this decoder is a program of our own, on one GPU whose kernels a CUDA graph can hold."""
+    embedding = jax.tree.leaves(params["embedding"])
+    if not mosaic.available(decoder.dtype_of_decoder(params)) or mesh_of(embedding) is not None:
+        return False
+    # A caller's `jit` may trace none of these operands, but makes a tracer of any new array.
+    return not is_traced(embedding, operands, jax.device_put(0))
+
+
+def forward(config: ModelConfig, params: Params, inputs: Inputs, probe: Probe | None = None) -> decoder.Forward:
+    """One pass without a cache. Its results are padded to a bucket of lengths."""
+    whole = [length_bucket(inputs.token_ids.shape[1])]
+    embeddings, additions, valid, positions, in_tower = next(_chunks(config, params, inputs, whole, probe or {}))
+    result = decoder.forward(
+        config.decoder, params["decoder"], embeddings, positions, valid, additions=additions, probe=probe
+    )
+    return result._replace(recorded=in_tower | result.recorded)
+
+
+def logits(config: ModelConfig, params: Params, inputs: Inputs, columns: Any = None) -> jax.Array:
+    """[batch, length, vocab], or only at `columns` [n] or [batch, n], which count from the end if negative."""
+    batch, length = inputs.token_ids.shape
+    hidden = forward(config, params, inputs).hidden
+    if columns is not None:
+        return decoder.head(config.decoder, params["decoder"], hidden[np.arange(batch)[:, None], columns % length])
+    return decoder.head(config.decoder, params["decoder"], hidden)[:, :length]
+
+
+def _chunks(
+    config: ModelConfig,
+    params: Params,
+    inputs: Inputs,
+    sizes: Sequence[int],
+    probe: Probe,
+    held: Any = 0,
+    encoded: Callable[[int], jax.Array] | None = None,
+) -> Iterator[tuple[jax.Array, list[jax.Array], Any, Any, Recorded]]:
+    """For each run of columns: embeddings with the pictures in place, deepstack additions, mask and positions.
+
+    Last comes what the probe recorded in the tower. `held` [batch] counts the tokens before the inputs.
+    """
+    (batch, length), probe = inputs.token_ids.shape, tower_part(probe)
+    features: dict[int, jax.Array] = {}
+    for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False):
+        token_ids, valid, positions = inputs.columns(start, size)
+        streams = [decoder.embed(config.decoder, params["decoder"], token_ids)]
+        recorded: Recorded = {}
+        for index, (patches, row, first, count) in enumerate(inputs.pictures):
+            if not is_traced(first, count) and not start - count < first < start + size:
+                features.pop(index, None)
+                continue
+            if index not in features and probe:
+                starts = held + jnp.sum(inputs.valid & (jnp.arange(length) < first), axis=1)
+                counts = jnp.where(jnp.arange(batch) == row, count, 0)
+                features[index], seen = encode_probed(config.vision, params["tower"], patches, probe, starts, counts)
+                recorded = joined(recorded, seen)
+            elif index not in features:
+                features[index] = encoded(index) if encoded else encode(config.vision, params["tower"], patches)
+            streams = decoder.with_features(streams, features[index], row, first - start, count)
+        yield streams[0], streams[1:], valid, positions, recorded
+
+
+@jax.jit
+def _last_real(hidden: jax.Array, valid: jax.Array, earlier: jax.Array | None) -> jax.Array:
+    column = jnp.max(jnp.where(valid, jnp.arange(valid.shape[1]), 0), axis=1)
+    last = hidden[jnp.arange(len(hidden)), column]
+    return last if earlier is None else jnp.where(valid.any(axis=1, keepdims=True), last, earlier)
+
+
+_origins = jax.jit(jnp.add)
+_shifted = jax.jit(lambda positions, origins: positions + origins[:, None])
+_offsets = jax.jit(lambda origins, advance, lengths: origins + advance - lengths)
