@@ -18,7 +18,7 @@ def test_choices_leave_room_to_reason(dense):
     def prefers(logits, history):
         return logits + 100 * (saying(THINK, "hm", END_THINK, "no")(logits, history) == 0)
 
-    reply = dense.generate("Which?", choices=["yes", "no"], logits_processor=prefers)
+    reply = dense.generate("Which?", choices=["yes", "no"], logits_processor=prefers, raw=True)
     assert (reply.reasoning, reply.text) == ("hm", "no")
 
 

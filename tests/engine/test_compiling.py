@@ -66,7 +66,7 @@ def fresh(hybrid, context):
 
 def test_warm_up_leaves_nothing_to_compile(hybrid, monkeypatch):
     monkeypatch.setattr(room, "_LONE_CAPACITY", 1)
-    monkeypatch.setattr(room, "RESERVED_TOKENS", 8)
+    monkeypatch.setattr("zoo.engine.request.RESERVED_TOKENS", 8)
     model = fresh(hybrid, 8001)
     with compilations() as warming:
         model.warm_up(512, images=[picture(64, 64)])

@@ -182,7 +182,7 @@ def test_control_tokens_in_a_question_stay_text(hybrid):
 def test_the_cache_grows_during_a_long_reply(hybrid, monkeypatch):
     ids = token_ids(250)
     expected = hybrid.generate(ids, **DRAWN, seed=0).token_ids
-    monkeypatch.setattr(room, "RESERVED_TOKENS", 1)
+    monkeypatch.setattr("zoo.engine.request.RESERVED_TOKENS", 1)
     monkeypatch.setattr(room, "_LONE_CAPACITY", 1)
     assert hybrid.generate(ids, **DRAWN, seed=0).token_ids == expected
 

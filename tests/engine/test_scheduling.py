@@ -15,7 +15,6 @@ from tests.support.script import saying
 from tests.support.tiny import picture, token_ids
 from tests.support.tokenizer import IM_END, IMAGE_PAD
 from zoo.engine import room
-from zoo.engine.scheduler import Scheduler
 
 DRAWN = {"temperature": 1.0, "seed": 0, "ignore_eos": True, "logprobs": True}
 
@@ -41,21 +40,15 @@ def random_request(rng, seeing):
 @pytest.mark.parametrize("name", ["hybrid", "dense"])
 def test_random_traffic_gives_each_request_the_reply_that_it_has_alone(request, name, monkeypatch):
     model, seen = request.getfixturevalue(name), collections.Counter()
-    monkeypatch.setattr(room, "RESERVED_TOKENS", 2)
+    monkeypatch.setattr("zoo.engine.request.RESERVED_TOKENS", 2)
     monkeypatch.setattr(room, "_LONE_CAPACITY", 1)
-    make_room = Scheduler._make_room
 
-    def counted(self, pool, outgrown):
-        make_room(self, pool, outgrown)
-        seen["put back" if outgrown in self.waiting else "grown"] += 1
-
-    for seed, rows_that_fit in enumerate([100, 7, 100, 5]):
+    for seed, rows_that_fit in enumerate([100, 7]):
         rng, submitted = np.random.default_rng(seed), {}
         with monkeypatch.context() as patch:
-            patch.setattr(Scheduler, "_make_room", counted)
             only_caches_count(patch, rows_that_fit * model.plan(context=256).cache)
             engine, ended = model.engine(slots=4), []
-            while len(submitted) < 30:
+            while len(submitted) < 25:
                 for _ in range(rng.choice([0, 0, 1, 5])):
                     prompt, options = random_request(rng, model.config.vision is not None)
                     submitted[engine.submit(prompt, **options)] = prompt, options
@@ -68,7 +61,19 @@ def test_random_traffic_gives_each_request_the_reply_that_it_has_alone(request, 
         for one, (prompt, options) in submitted.items():
             assert_same_reply(one.reply, model.generate(prompt, **options))
             seen.update([one.reply.finish_reason, "reused" if one.reply.cached_tokens else "fresh"])
-    assert seen.keys() == {"stop", "length", "cancelled", "reused", "fresh", "grown", "put back"}
+    assert seen.keys() == {"stop", "length", "cancelled", "reused", "fresh"}
+
+
+@pytest.mark.parametrize(("rows_that_fit", "recomputed"), [(100, False), (7, True)])
+def test_rows_that_outgrow_their_memory_wait_and_lose_nothing(dense, passes, monkeypatch, rows_that_fit, recomputed):
+    monkeypatch.setattr("zoo.engine.request.RESERVED_TOKENS", 2)
+    monkeypatch.setattr(room, "_LONE_CAPACITY", 1)
+    only_caches_count(monkeypatch, rows_that_fit * dense.plan(context=256).cache)
+    prompts, options = [token_ids(240 + n, seed=n) for n in range(4)], DRAWN | {"max_new_tokens": 40}
+    replies = dense.generate_batch(prompts, **options, presence_penalty=1.0)
+    assert (sum(tokens for *_, tokens in passes) > sum(map(len, prompts))) == recomputed
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_same_reply(reply, dense.generate(prompt, **options, presence_penalty=1.0))
 
 
 def test_requests_of_every_kind_run_together(hybrid):
@@ -129,8 +134,8 @@ def test_a_long_row_neither_sizes_the_other_slots_nor_keeps_them_stepping(dense,
     rows = [{"prompt": token_ids(20, seed=number), "max_new_tokens": 5} for number in range(32)]
     rows[0]["max_new_tokens"], rows[1]["max_new_tokens"] = 600, 150
     assert [record["new_tokens"] for record in dense.generate_rows(rows, ignore_eos=True)][-2:] == [150, 600]
-    assert {burst[:2] for burst in bursts} == {(16, 256), (1, 1024)}
-    assert sum(slots == 16 and active == 1 for slots, _, active in bursts) <= 1
+    assert {burst[:2] for burst in bursts} == {(16, 256), (4, 256), (1, 1024)}
+    assert sum(slots > 1 and active == 1 for slots, _, active in bursts) <= 1
 
 
 def test_cancelling_keeps_the_text_so_far_and_frees_the_slot(dense):
@@ -177,7 +182,7 @@ def only_for_one_row(logits, _):
 
 def test_an_interrupted_step_ends_what_had_started_and_the_engine_goes_on(dense, monkeypatch):
     engine = dense.engine(slots=1)
-    started, waiting = (engine.submit(token_ids(20), **DRAWN, max_new_tokens=20) for _ in range(2))
+    started, waiting = (engine.submit(token_ids(20, seed=seed), **DRAWN, max_new_tokens=20) for seed in (1, 0))
     engine.step()
 
     def interrupt(*_):

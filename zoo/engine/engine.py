@@ -248,7 +248,7 @@ class Engine:
             self._stepping = True
         with self._alone(has_turn=True):
             while self._inbox:
-                self.scheduler.add(self._inbox.popleft())
+                self.scheduler.waiting.append(self._inbox.popleft())
             present = self.scheduler.everyone
             # A notice would be written over a reply that is being printed.
             is_read = any(request.watched and request.token_ids for request in present)

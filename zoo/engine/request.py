@@ -17,8 +17,12 @@ from zoo.engine.settings import Settings
 from zoo.engine.transcript import Piece, Transcript
 from zoo.errors import CapacityError, InputError
 from zoo.inputs.batch import check_token_ids
+from zoo.inputs.buckets import capacity_bucket
 from zoo.inputs.prompt import Prompt
 from zoo.steps.checks import non_finite
+
+# Room for a longer reply than this is added once it is needed.
+RESERVED_TOKENS = 1024
 
 
 def random_keys(prompts: Sequence[Prompt], seed: int | None) -> np.ndarray:
@@ -69,8 +73,7 @@ class Request:
         self.cached_tokens: int | None = None
         self.seconds = dict.fromkeys(("prefill_seconds", "decode_seconds", "compile_seconds"), 0.0)
         self.recorded: dict[str, Any] = {}
-        # For the scheduler: the cache that it needs by now, and the lengths at which a later prompt may leave this one.
-        self.capacity = 0
+        # For the scheduler: the lengths at which a later prompt may leave this one, and the longest computed so far.
         self.marks: Sequence[int] | None = None
         self.stem_length = 0
         self.gang: Gang | None = None
@@ -138,6 +141,11 @@ class Request:
     def held(self) -> int:
         """The tokens in its cache. The last one chosen is not there yet."""
         return self.length - 1
+
+    @property
+    def capacity(self) -> int:
+        """Of the cache that it needs by now."""
+        return capacity_bucket(max(len(self.prompt) + min(self.budget, RESERVED_TOKENS), self.length))
 
     @property
     def lane(self) -> object:

@@ -18,8 +18,6 @@ from zoo.memory.plan import MemoryPlan, WeightSizes, Workload
 # Slots and capacity.
 Shape = tuple[int, int]
 
-# Room for a longer reply than this is added once it is needed.
-RESERVED_TOKENS = 1024
 # Plain attention reads the whole cache, and Hopper's kernel only what is filled.
 _LONE_CAPACITY, _LONE_CAPACITY_WITH_KERNEL = 1024, 4096
 _LARGEST_GROUP = 32

@@ -67,10 +67,6 @@ class Scheduler:
         """Whether the next step would start a request that waited."""
         return self.group is None and len(self.pools.requests) < self._slots
 
-    def add(self, request: Request) -> None:
-        request.capacity = capacity_bucket(len(request.prompt) + min(request.budget, shapes.RESERVED_TOKENS))
-        self.waiting.append(request)
-
     def step(self) -> list[Request]:
         """Returns the requests that ended."""
         before = self.everyone
@@ -120,7 +116,7 @@ class Scheduler:
         if self.waiting and self.has_vacancy:
             self._began = time.perf_counter()
             self._start_group(self.waiting[0])
-        if (group := self.group) is None or group.logits is not None:
+        if (group := self.group) is None or group.logits is not None or group.cache is None:
             return False
         with self._failing(group):
             group.advance_prefill()
@@ -267,7 +263,6 @@ class Scheduler:
 
     def _make_room(self, pool: Batch, request: Request) -> None:
         """For a request that has filled its row. If there is none, it waits, and is prefilled again later."""
-        request.capacity = 2 * pool.capacity
         home = self._home_for(request)
         if home is None:
             pool.rows[pool.rows.index(request)] = None

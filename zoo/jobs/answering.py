@@ -5,12 +5,15 @@ import dataclasses
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from zoo.engine.engine import Engine
 from zoo.engine.request import Request
 from zoo.engine.settings import Settings, check_setting
 from zoo.errors import CapacityError, InputError
 from zoo.inputs.buckets import capacity_bucket, power_of_two
 from zoo.inputs.processor import PromptOptions
+from zoo.inputs.prompt import build_prompt
 from zoo.inputs.row_fields import options_with, with_system
 from zoo.jobs.feed import Feed
 from zoo.jobs.media import JobProcessor, MediaFiles
@@ -42,10 +45,9 @@ class Answerer:
         if (sight := self.processor.sight) is not None:
             sight.check_options("image", self.rendering.image_options)
             sight.check_options("video", self.rendering.video_options)
-        if self.processor.tokenizer is None:
-            self._request(Task(0, "", {"prompt": [0]}), None, PromptOptions(), None)
-        elif not self.rendering.continue_final_message:
-            self.prepare(Task(0, "", {"prompt": "?"}))
+        Request(self.engine.runner, build_prompt([0], None), np.zeros(2, np.uint32), self.settings)
+        if self.processor.tokenizer is not None and not self.rendering.continue_final_message:
+            self._request(Task(0, "", {"prompt": "?"}))
 
     def __call__(
         self, tasks: Iterable[Task], prepare: Callable[[Task], Request] | None = None
@@ -70,7 +72,7 @@ class Answerer:
                 raise feed.error
 
     def prepare(self, task: Task, files: MediaFiles | None = None) -> Request:
-        request = self._request(task, files, self.rendering, self.system)
+        request = self._request(task, files)
         shape = 1, capacity_bucket(len(request.prompt) + request.budget)
         if self.engine.room.spare([shape], power_of_two(request.pixels)) < 0:
             raise CapacityError(
@@ -81,13 +83,13 @@ class Answerer:
         assert len(request.contents)
         return request
 
-    def _request(self, task: Task, files: MediaFiles | None, rendering: PromptOptions, system: str | None) -> Request:
+    def _request(self, task: Task, files: MediaFiles | None = None) -> Request:
         prompt, fields = task.prompt(), task.fields
         check_setting("seed", seed := fields.get("seed", self.settings.seed or 0))
         settings = _settings_with(self.settings, fields)
         prepared = dataclasses.replace(self.processor, files=files or self.processor.files).prepare(
-            with_system(prompt, fields.get("system"), system),
-            options_with(rendering, fields),
+            with_system(prompt, fields.get("system"), self.system),
+            options_with(self.rendering, fields),
             images=fields.get("images"),
             videos=fields.get("videos"),
         )
