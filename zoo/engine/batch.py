@@ -65,9 +65,8 @@ class Batch:
         cache, self.cache = self.cache, None
         if cache is not None and self.requests:
             sources = np.array(kept + kept[:1] * (slots - len(kept)), np.int32)
-            self.cache = gather_rows(
-                self._runner.config.decoder, cache, sources, capacity, self._runner.mesh, free=True
-            )
+            config, mesh = self._runner.config.decoder, self._runner.mesh
+            self.cache = gather_rows(config, cache, sources, capacity, mesh, spent=jax.tree.leaves(cache.layers))
         self.rows, self.capacity = [self.rows[slot] for slot in kept] + [None] * (slots - len(kept)), capacity
 
     def cache_of(self, request: Request, capacity: int) -> Cache:

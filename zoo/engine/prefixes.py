@@ -58,11 +58,16 @@ def common_length(known: np.ndarray, contents: np.ndarray) -> int:
 
 
 class Prefixes:
-    """At most `most` of them. The one that was used last comes last."""
+    """At most `most` of them. The one that was used last comes last.
+
+    A store of one gives its cache up to the next prompt, which will take its place anyway.
+    """
 
     def __init__(self, runner: Runner, most: int) -> None:
         self._runner, self._most = runner, most
         self._held: list[Prefix] = []
+        # What is left of a prefix that was given up: its contents and its snapshots.
+        self._given_up: list[tuple[np.ndarray, dict[int, Snapshot]]] = []
         self._features: collections.OrderedDict[int, jax.Array] = collections.OrderedDict()
         self._sizes: dict[int, int] = {}
         self.feature_bytes = 0
@@ -98,14 +103,19 @@ class Prefixes:
 
     def resume(self, hit: Hit, prompt: Prompt, batch: int, capacity: int) -> tuple[Cache, jax.Array | None]:
         """A new cache in which every row holds the hit, and the logits that follow it if they are known."""
+        if self._most == 1 and self._held:
+            self._given_up, self._held = [(held.contents, held.snapshots) for held in self._held], []
         if (prefix := hit.prefix) is None:
             return self._runner.empty_cache(batch, capacity), None
-        self._held = [other for other in self._held if other is not prefix] + [prefix]
+        self._held.sort(key=lambda held: held is prefix)
         cache, snapshot = prefix.cache, prefix.snapshots.get(hit.length)
         cache = cache.with_irreversible(snapshot.arrays) if snapshot else cache
         lengths, offsets = np.array([[hit.length], [prompt.position_at(hit.length) - hit.length]], np.int32)
         cache = dataclasses.replace(cache, lengths=lengths, position_offsets=offsets)
-        forks = gather_rows(self._runner.config.decoder, cache, np.zeros(batch, np.int32), capacity, self._runner.mesh)
+        kept = set(map(id, cache.irreversible))
+        spent = [array for array in jax.tree.leaves(cache.layers) if self._most == 1 and id(array) not in kept]
+        config, mesh = self._runner.config.decoder, self._runner.mesh
+        forks = gather_rows(config, cache, np.zeros(batch, np.int32), capacity, mesh, spent)
         return forks, snapshot and snapshot.logits
 
     def add(self, contents: np.ndarray, cache: Cache, logits: jax.Array | None = None) -> None:
@@ -115,20 +125,19 @@ class Prefixes:
         # The device may have run past a stop string, through tokens that the host dropped.
         if held == len(contents):
             snapshots[held] = Snapshot(cache.irreversible, logits)
-        for prefix in list(self._held):
-            common = common_length(prefix.contents, contents)
+        for known, earlier in [*((prefix.contents, prefix.snapshots) for prefix in self._held), *self._given_up]:
+            common = common_length(known, contents)
             snapshots |= {
                 length: snapshot
-                for length, snapshot in prefix.snapshots.items()
+                for length, snapshot in earlier.items()
                 if length <= common and (length not in snapshots or snapshots[length].logits is None)
             }
-            if common == len(prefix.contents):
-                self._held.remove(prefix)
+        others = [prefix for prefix in self._held if common_length(prefix.contents, contents) < len(prefix.contents)]
         # The first is likely to be where many prompts part, and the last few are where the next turn will.
         lengths = sorted(snapshots)
         kept = {length: snapshots[length] for length in lengths[:1] + lengths[1 - _MOST_SNAPSHOTS :]}
         reversible = held <= reversible_length(self._runner.config.decoder)
-        self._held = [*self._held, Prefix(contents, cache, reversible, kept)][-self._most :]
+        self._held, self._given_up = [*others, Prefix(contents, cache, reversible, kept)][-self._most :], []
 
     def features(self, content: int, encode: Callable[[], jax.Array]) -> jax.Array:
         """Those of the picture with this content, which is encoded unless they are kept."""

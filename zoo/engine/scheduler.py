@@ -6,24 +6,23 @@ same shapes in every run. The clock only sets how often the host looks at a requ
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import jax
-import numpy as np
 
 from zoo.engine import room as shapes
 from zoo.engine.batch import Batch
+from zoo.engine.grouping import Grouping
 from zoo.engine.pools import Pools
 from zoo.engine.prefill import Group
-from zoo.engine.prefixes import Hit, Prefixes, common_length
+from zoo.engine.prefixes import Hit, Prefixes
 from zoo.engine.request import Gang, Request
 from zoo.engine.room import Room
 from zoo.engine.runner import Runner
 from zoo.errors import ZooError
-from zoo.inputs.buckets import capacity_bucket, chunk_sizes, default_chunk, power_of_two
 from zoo.inputs.prompt import Prompt
 from zoo.layers.kernels.dispatch import on_cpu
-from zoo.models.cache import Cache, reversible_length
+from zoo.models.cache import Cache
 from zoo.models.probe import Probe
 
 # How long the device runs before the host looks: briefly while someone reads along, and else until Ctrl-C should act.
@@ -31,8 +30,6 @@ _SECONDS = {True: 0.05, False: 1.0}
 _CPU_STEPS, _ACCELERATOR_STEPS = {True: 4, False: 16}, {True: 8, False: 64}
 # Leaving the loop costs every row a moment, so it is left once one slot in this many is free.
 _SLOTS_PER_VACANCY = 64
-# How far into the queue a request's companions are looked for.
-_LOOKAHEAD = 256
 
 
 class Scheduler:
@@ -48,7 +45,7 @@ class Scheduler:
         self.expected = 0
         self.crash: Exception | None = None
         self._runner, self._room, self._slots, self._prefixes = runner, room, slots, prefixes
-        self._remembering = remembering
+        self._remembering, self._grouping = remembering, Grouping(runner, room, self.pools, prefixes, remembering)
         # Those that the group is being computed for, and since when.
         self._served: list[Request] = []
         self._began = 0.0
@@ -127,12 +124,12 @@ class Scheduler:
     def _start_group(self, first: Request) -> None:
         self._served = [first]
         hit = Hit() if first.gang else self._prefixes.find(lambda: first.contents)
-        if stem := self._stem_length(first, hit):
+        if stem := self._grouping.stem_length(self.waiting, hit):
             first.stem_length, shape = stem, (1, shapes.lone_capacity(self._runner, stem))
             prompts, sizes = [first.sequence.part(0, stem)], shapes.lone_chunks(stem - hit.length)
             self.group = Group(self._runner, self._prefixes, None, shape, prompts, hit, sizes)
         elif (home := self._home_for(first)) is not None:
-            requests, shape, sizes = self._companions(first, hit, home)
+            requests, shape, sizes = self._grouping.companions(self.waiting, hit, home, self.expected)
             self._served, self.waiting = requests, [request for request in self.waiting if request not in requests]
             prompts, recording = [request.sequence for request in requests], first.gang and first.gang.recording
             probe = recording.prefill_probe if recording else None
@@ -145,66 +142,6 @@ class Scheduler:
         for request in self._served:
             request.cached_tokens = hit.length if request.cached_tokens is None else request.cached_tokens
         self._trim()
-
-    def _stem_length(self, first: Request, hit: Hit) -> int:
-        """How much of the prompt to compute by itself and keep, because other prompts will go on from there, or 0."""
-        others = [other for other in self.waiting[1:_LOOKAHEAD] if not other.gang]
-        if first.gang or first.token_ids or not (others or self._remembering):
-            return 0
-        contents, least = first.contents, hit.length + shapes.shortest_stem()
-        shared = sorted((common_length(other.prompt.contents, contents) for other in others), reverse=True)
-        # The fork that saves the most. Replies to one prompt share it however short it is.
-        forks = [
-            (count * (length - hit.length), length)
-            for count, length in enumerate(shared, 1)
-            if length >= least or hit.length < length == len(contents)
-        ]
-        lengths = [max(forks)[1]] if forks else []
-        if self._remembering and len(contents) + first.budget > reversible_length(self._runner.config.decoder):
-            lengths += [hit.common] if hit.common >= least else []
-            lengths += [] if others else _marks(first, hit.length)
-        length = min((length for length in lengths if length > max(first.stem_length, hit.length)), default=0)
-        shape = 1, shapes.lone_capacity(self._runner, length)
-        fits = self._room.spare([*self.pools.shapes, shape, shape], power_of_two(first.pixels)) >= 0
-        return length if fits and self._room.cache_bytes(shape) < self._room.for_prefixes else 0
-
-    def _companions(self, first: Request, hit: Hit, home: Batch) -> tuple[list[Request], shapes.Shape, list[int]]:
-        """Those that are prefilled with `first`, the shape of their cache, and the sizes of their chunks."""
-        alike = [other for other in self.waiting[:_LOOKAHEAD] if other.lane is first.lane]
-        if first.gang and len(home.rows) > 1:
-            alike = [other for other in self.waiting if other.gang is first.gang]
-            longest = max(other.length for other in alike)
-            return alike, home.shape, chunk_sizes(longest, default_chunk(len(home.rows)))
-        if len(home.rows) == 1 or (len(alike) == 1 and not self.expected and (first.watched or not self.started)):
-            lone = home.capacity if len(home.rows) == 1 else shapes.lone_capacity(self._runner, first.length)
-            return [first], (1, lone), shapes.lone_chunks(first.length - hit.length)
-
-        def length_of(request: Request) -> int:
-            return shapes.group_length(max(request.length - hit.length, 0))
-
-        # The shapes follow from the first alone, so that a job compiles the same programs however it unfolds.
-        length, longest = length_of(first), max(map(length_of, alike))
-        if length and not self.expected and longest * power_of_two(len(alike)) <= default_chunk(1):
-            length = longest
-        size, capacity = shapes.group_size(length, len(home.rows)), capacity_bucket(hit.length + length)
-        while size > 1 and self._room.spare([*self.pools.shapes, (size, capacity)], power_of_two(first.pixels)) < 0:
-            size //= 2
-        chosen = [first]
-        for other in sorted(alike[1:], key=length_of, reverse=True):
-            if len(chosen) < size and (0 < length_of(other) <= length or length_of(other) == length):
-                chosen += [other] if self._goes_on_from(hit, other) else []
-        length = length if length <= default_chunk(1) else first.length - hit.length
-        return chosen, (size, capacity), chunk_sizes(length, default_chunk(size))
-
-    def _goes_on_from(self, hit: Hit, request: Request) -> bool:
-        """Whether it can, and has no much better place to go on from."""
-        best = self._prefixes.find(lambda: request.contents)
-        if hit.prefix is None:
-            return best.length < shapes.shortest_stem()
-        reaches = common_length(hit.prefix.contents[: hit.length], request.contents) == hit.length <= best.length
-        snapshot = hit.prefix.snapshots.get(hit.length)
-        has_logits = request.length > hit.length or (snapshot is not None and snapshot.logits is not None)
-        return reaches and has_logits and best.length < hit.length + shapes.shortest_stem()
 
     def _finish_group(self, group: Group) -> None:
         assert group.logits is not None and group.cache is not None
@@ -333,12 +270,3 @@ class Scheduler:
             self.crash, batch.cache = error, None
             for request in self._served if batch is self.group else batch.requests:
                 request.error = error
-
-
-def _marks(request: Request, known: int) -> Sequence[int]:
-    """Where the next prompt is likely to leave this one: after one of its last turns, or at its end."""
-    if request.marks is not None:
-        return request.marks
-    turns = np.flatnonzero(np.isin(request.prompt.token_ids, request.settings.eos_token_ids)) + 1
-    ends = (common_length(request.contents[:end], request.contents) for end in turns[-2:].tolist())
-    return [*(end for end in ends if end >= known + shapes.shortest_stem()), len(request.prompt)]

@@ -249,18 +249,23 @@ def empty_cache(
 
 
 def gather_rows(
-    config: DecoderConfig, cache: Cache, rows: np.ndarray, capacity: int, mesh: AnyMesh | None, *, free: bool = False
+    config: DecoderConfig,
+    cache: Cache,
+    rows: np.ndarray,
+    capacity: int,
+    mesh: AnyMesh | None,
+    spent: Iterable[jax.Array] = (),
 ) -> Cache:
     """A new cache of these `rows` [n], whose tokens must fit its capacity.
 
-    `free` deletes the old one a layer at a time, so that the device never holds both of them whole.
+    The old one's `spent` arrays are deleted a layer at a time, so that the device never holds both caches whole.
     """
-    layers = []
+    layers, doomed = [], set(map(id, spent))
     for block, state in zip(config.blocks, cache.layers, strict=True):
         layers.append(_rows_of_state(block.mixer, capacity, mesh, state, rows))
-        for array in jax.tree.leaves(state) if free else ():
-            jax.block_until_ready(layers[-1])
-            array.delete()
+        for array in jax.tree.leaves(state):
+            if id(array) in doomed:
+                array.delete()
     counts = _rows_of_counts(mesh, (cache.lengths, cache.position_offsets, cache.overflowed), rows)
     return Cache(tuple(layers), *counts, capacity, cache.token_axes)  # type: ignore[call-arg]
 
