@@ -1,11 +1,13 @@
-"""Typed access to the keys of a JSON config, with errors that name the file and the key."""
+"""JSON from outside: held to a depth that can be recursed through, and read with errors that name file and key."""
 
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from zoo.configs.json_values import load_json
 from zoo.errors import ConfigError
+
+MAX_NESTING = 100
+TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 
 # Far above any real model's sizes, and small enough that whatever is made from them overflows nothing.
 MAX_SIZE, MAX_MAGNITUDE = 2**24, 1e30
@@ -114,3 +116,22 @@ class Fields:
         if positive and value <= 0:
             raise self.error(key, f"must be above 0, not {value!r}")
         return float(value)
+
+
+def load_json(text: str | bytes, *, strict: bool = True) -> Any:
+    """As `json.loads`. Whatever is wrong with the text, the error is a `ValueError`."""
+    try:
+        value = json.loads(text, strict=strict)
+        if not is_too_deep(value):
+            return value
+    except RecursionError:
+        pass
+    raise ValueError(f"it is {TOO_DEEP}")
+
+
+def is_too_deep(value: Any, levels: int = MAX_NESTING) -> bool:
+    """Whether lists and dicts are nested beyond `levels`, as they are in one that contains itself."""
+    if isinstance(value, str | int | float) or not isinstance(value, list | tuple | Mapping):
+        return False
+    children = value.values() if isinstance(value, Mapping) else value
+    return not levels or any(is_too_deep(child, levels - 1) for child in children)

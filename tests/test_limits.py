@@ -20,7 +20,7 @@ from tests.support.jobs import OPTIONS, folder_of, questions
 from tests.support.tiny import edit_json
 from zoo.checkpoint.source import open_source
 from zoo.cli import main
-from zoo.configs.json_values import MAX_NESTING, load_json
+from zoo.configs.fields import MAX_NESTING, load_json
 from zoo.configs.media import QWEN2_5_VL_VIDEOS
 from zoo.inputs.sampling import Timeline, sample_frames
 from zoo.jobs.jsonl import read_lines

@@ -18,7 +18,7 @@ from tests.support.tokenizer import tokenizer_files
 from zoo.configs import media
 from zoo.configs.decoder import GroupedRouting, MoeConfig
 from zoo.encoders.patches import GridPreprocessor, cut_patches
-from zoo.families.common.positions import timestamped_rule
+from zoo.families.common.vision import timestamped_rule
 from zoo.families.ling3 import centered_rule
 from zoo.families.qwen2_5_vl import paced_rule
 from zoo.inputs.buckets import capacity_bucket, length_bucket, patch_bucket

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from zoo.progress import progress_bar
+from zoo.display import progress_bar
 
 SWITCH = "ZOO_COMPILATION_CACHE"
 # A model is many small programs, and JAX by default keeps only those that took a second.

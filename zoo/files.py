@@ -4,6 +4,8 @@ import contextlib
 import os
 import re
 import shutil
+import signal
+import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -77,3 +79,19 @@ def try_lock(descriptor: int) -> bool:
         # Windows and some network disks have no such locks.
         pass
     return True
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A Ctrl-C during the block takes effect at its end."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
+        yield
+        return
+    pressed = []
+    earlier = signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+        if pressed:
+            signal.raise_signal(signal.SIGINT)

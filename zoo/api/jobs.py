@@ -10,6 +10,7 @@ import jax
 
 from zoo.arguments import whole_number
 from zoo.checkpoint.source import unread_files
+from zoo.display import progress_bar
 from zoo.engine.settings import split_options
 from zoo.errors import InputError, MemoryPlanError
 from zoo.inputs.processor import Processor
@@ -21,7 +22,6 @@ from zoo.jobs.media import JobProcessor, MediaFiles
 from zoo.jobs.outputs import output_at
 from zoo.jobs.rows import REQUEST_KEYS, Record, Task, read_tasks
 from zoo.models.fingerprint import bit_sum_fingerprint, digest, fingerprint, format_1_repr
-from zoo.progress import progress_bar
 
 Location = str | os.PathLike[str]
 

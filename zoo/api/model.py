@@ -20,8 +20,7 @@ from zoo.api.summaries import model_card, weight_totals
 from zoo.arguments import whole_number
 from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.source import TEMPLATE_FILES
-from zoo.checkpoint.together import write_together
-from zoo.checkpoint.write import write_checkpoint
+from zoo.checkpoint.write import write_checkpoint, write_together
 from zoo.configs.model import ModelConfig
 from zoo.display import byte_size
 from zoo.encoders.encoder import encode
@@ -56,8 +55,7 @@ from zoo.models.placing import mesh_of_params, onto_mesh
 from zoo.models.probe import column_positions
 from zoo.models.programs import ProgramCache
 from zoo.probing.plan import Plan, Values
-from zoo.probing.positions import Extent
-from zoo.probing.requests import as_edits, as_records
+from zoo.probing.requests import Extent, as_edits, as_records
 from zoo.probing.values import Value, values_of
 from zoo.pruning import ExpertUse, measure_use, pruned
 from zoo.steps import embedded

@@ -16,10 +16,10 @@ from zoo.checkpoint.names import Entry, NameTable
 from zoo.checkpoint.reader import Tensor
 from zoo.checkpoint.tensors import on_threads
 from zoo.configs.quantization import Format
+from zoo.display import byte_bar
 from zoo.errors import CheckpointError, NumericsError
 from zoo.layers.quantized import Quantized, Stacked, layout, quantize
 from zoo.layers.weights import Params, Path, dtype_of, nest, shape_of
-from zoo.progress import byte_bar
 
 # Values that are in full precision at once while a weight is quantised.
 _QUANTIZED_AT_ONCE = 2**26

@@ -1,26 +1,36 @@
-"""Writing a checkpoint folder. Its config appears last, and the host holds one shard at a time."""
+"""Writing a checkpoint folder. Its config appears last, and the host holds one shard at a time.
+
+If the model lies on several processes, gathering a weight takes all of them, and the first one writes.
+"""
 
 import contextlib
+import dataclasses
+import functools
 import json
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from zoo.checkpoint.interrupts import uninterrupted
 from zoo.checkpoint.origin import Origin, layouts
 from zoo.checkpoint.source import SMALL_FILES
 from zoo.checkpoint.tensors import FORMAT_KEY, FORMAT_VERSION
+from zoo.display import byte_bar
 from zoo.errors import CheckpointError
-from zoo.files import remove_leftovers, staged
+from zoo.files import remove_leftovers, staged, uninterrupted
 from zoo.layers.quantized import bytes_of
-from zoo.layers.weights import Params
-from zoo.progress import byte_bar
+from zoo.layers.weights import Params, leaves_of, nest
+
+# What the first process announces, besides the number of the weight to gather next.
+_DONE, _FAILED = -1, -2
 
 SHARD_BYTES = 2_000_000_000
 
@@ -114,3 +124,32 @@ def _publish(staging: Path, target: Path, stem: str) -> None:
     earlier = {*SMALL_FILES, *(file.name for file in target.iterdir() if weights.fullmatch(file.name))}
     for name in earlier - written:
         (target / name).unlink(missing_ok=True)
+
+
+def write_together(folder: str | os.PathLike[str], origin: Origin, params: Params, **options: Any) -> None:
+    """As `write_checkpoint`, for `params` whose leaves are all `Deferred`. All return, or all raise."""
+    paths, leaves = zip(*leaves_of(params), strict=True)
+    # All compile the announcement here. With jax 0.12 on CPUs it never ends if they first reach it by different calls.
+    _announced(0)
+    if jax.process_index():
+        while (number := _announced(0)) >= 0:
+            leaves[number].fetch()
+        if number == _FAILED:
+            raise CheckpointError(f"the first process could not save to {folder}; its error says why")
+        return
+
+    def fetch(number: int) -> Any:
+        return leaves[_announced(number)].fetch()
+
+    led = (dataclasses.replace(leaf, fetch=functools.partial(fetch, number)) for number, leaf in enumerate(leaves))
+    outcome = _FAILED
+    try:
+        write_checkpoint(folder, origin, nest(dict(zip(paths, led, strict=True))), **options)
+        outcome = _DONE
+    finally:
+        _announced(outcome)
+
+
+def _announced(number: int) -> int:
+    """The first process's number, on every process."""
+    return int(multihost_utils.broadcast_one_to_all(number))

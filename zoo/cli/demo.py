@@ -40,8 +40,8 @@ def _show(args: argparse.Namespace) -> None:
     import numpy as np
     from PIL import Image
 
-    from zoo.checkpoint.interrupts import uninterrupted
     from zoo.demo.scenes import random_scene, scene_stream
+    from zoo.files import uninterrupted
 
     if args.seed is not None and args.seed < 0:
         raise InputError(f"the seed must be 0 or more, not {args.seed}")

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 import zoo
-from zoo.configs.json_values import load_json
+from zoo.configs.fields import load_json
 from zoo.errors import InputError
 
 _SAMPLING = {

@@ -11,7 +11,7 @@ from zoo.engine.runner import Runner
 from zoo.models.placing import replicated
 from zoo.models.probe import TOWER_VALUES, Recorded
 from zoo.probing.plan import Plan, Values
-from zoo.probing.positions import Extent
+from zoo.probing.requests import Extent
 
 
 class Recording:

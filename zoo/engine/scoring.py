@@ -21,8 +21,7 @@ from zoo.models.cache import Cache, gather_rows
 from zoo.models.placing import replicated
 from zoo.models.probe import Probe, of_rows
 from zoo.probing.plan import Plan
-from zoo.probing.positions import Extent
-from zoo.probing.requests import as_edits
+from zoo.probing.requests import Extent, as_edits
 from zoo.steps.checks import non_finite
 from zoo.steps.tokens import Prefill
 

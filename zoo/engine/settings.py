@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from zoo.configs.fields import MAX_MAGNITUDE, Fields, parse_json
-from zoo.configs.json_values import TOO_DEEP, is_too_deep, load_json
+from zoo.configs.fields import MAX_MAGNITUDE, TOO_DEEP, Fields, is_too_deep, load_json, parse_json
 from zoo.errors import ConfigError, InputError
 from zoo.inputs.processor import PromptOptions
 from zoo.probing.requests import Edit, Record, as_edits, as_records

@@ -119,7 +119,10 @@ class Transcript:
 
 
 class _IncrementalDecoder:
-    """Decodes each token behind a few earlier ones, which settle its leading space and its share of a character."""
+    """Decodes each token behind a few earlier ones, which settle its leading space and its share of a character.
+
+    tokenizers' `DecodeStream` cannot be flushed, and holds back a run of broken bytes at a cost that grows with it.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from zoo.display import progress_bar
 from zoo.engine.batch import Batch
 from zoo.engine.prefill import Group
 from zoo.engine.prefixes import Hit, Prefixes
@@ -16,7 +17,6 @@ from zoo.engine.runner import Runner
 from zoo.engine.settings import Settings
 from zoo.inputs.buckets import default_chunk
 from zoo.inputs.prompt import Prompt, build_prompt
-from zoo.progress import progress_bar
 
 
 def warm_up(

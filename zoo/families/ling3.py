@@ -26,9 +26,9 @@ from zoo.configs.presets import LING3_TOKENS
 from zoo.configs.rope import RopeConfig, YarnScaling
 from zoo.encoders.patches import GridPreprocessor, Patches, token_grid
 from zoo.families.common import text_config, vision
-from zoo.families.common.positions import written_times
 from zoo.families.common.rope import read_rope, write_rope
 from zoo.families.common.text_names import BLOCK_NORMS, GATED_MLP, add_experts
+from zoo.families.common.vision import written_times
 from zoo.families.family import Family
 from zoo.inputs.preprocessor import Clip
 from zoo.inputs.prompt import Item, Visual

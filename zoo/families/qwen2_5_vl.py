@@ -15,9 +15,9 @@ from zoo.configs.presets import QWEN2_5_VL_TOWER, QWEN_VL_TOKENS
 from zoo.configs.vision import VisionConfig
 from zoo.encoders.patches import GridPreprocessor, Patches
 from zoo.families.common import text_config, vision
-from zoo.families.common.positions import corner_block
 from zoo.families.common.rope import read_rope
 from zoo.families.common.text_names import decoder_table
+from zoo.families.common.vision import corner_block
 from zoo.families.family import Family
 from zoo.inputs.preprocessor import Clip
 from zoo.inputs.prompt import Item

@@ -11,8 +11,8 @@ from zoo.configs.model import ModelConfig
 from zoo.configs.presets import QWEN3_5_TOKENS
 from zoo.encoders.patches import GridPreprocessor
 from zoo.families.common import hybrid, vision
-from zoo.families.common.positions import timestamped_rule
 from zoo.families.common.text_names import decoder_table
+from zoo.families.common.vision import timestamped_rule
 from zoo.families.family import Family
 
 

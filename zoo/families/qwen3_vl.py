@@ -11,9 +11,9 @@ from zoo.configs.model import ModelConfig
 from zoo.configs.presets import QWEN_VL_TOKENS
 from zoo.encoders.patches import GridPreprocessor
 from zoo.families.common import text_config, vision
-from zoo.families.common.positions import timestamped_rule
 from zoo.families.common.rope import read_rope
 from zoo.families.common.text_names import decoder_table
+from zoo.families.common.vision import timestamped_rule
 from zoo.families.family import Family
 
 

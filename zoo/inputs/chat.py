@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from zoo.configs.json_values import TOO_DEEP, is_too_deep
+from zoo.configs.fields import TOO_DEEP, is_too_deep
 from zoo.errors import CapacityError, CheckpointError, InputError
 from zoo.inputs import sandbox
 from zoo.inputs.cells import plain_data

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from zoo.configs.json_values import load_json
+from zoo.configs.fields import load_json
 from zoo.errors import InputError
 from zoo.inputs.cells import from_cell, is_gap
 from zoo.inputs.messages import is_given

@@ -6,7 +6,7 @@ An Arrow table gives each object in a column every key that any of them has, wit
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from zoo.configs.json_values import TOO_DEEP, is_too_deep, load_json
+from zoo.configs.fields import TOO_DEEP, is_too_deep, load_json
 from zoo.errors import InputError
 from zoo.inputs.cells import from_cell, plain_data
 

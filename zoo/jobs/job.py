@@ -14,10 +14,9 @@ from zoo.engine.request import Request
 from zoo.jobs import followers
 from zoo.jobs.answering import Answer, Answerer
 from zoo.jobs.jsonl import encode_line
-from zoo.jobs.ledger import Ledger
 from zoo.jobs.manifest import Manifest
 from zoo.jobs.outputs import Output
-from zoo.jobs.resuming import Resumer
+from zoo.jobs.resuming import Ledger, Resumer
 from zoo.jobs.row_hash import RowHash, RowHasher, request_hash
 from zoo.jobs.rows import Record, Task, key_of
 

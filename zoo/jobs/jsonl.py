@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zoo.configs.json_values import load_json
+from zoo.configs.fields import load_json
 from zoo.errors import InputError
 from zoo.inputs.cells import from_cell, is_gap, is_table, rows_of
 from zoo.inputs.sources import source_name

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from zoo.errors import JobError
 from zoo.files import remove_leftovers, try_lock, write_whole
-from zoo.jobs.ledger import Ledger, Span
 from zoo.jobs.manifest import Manifest
+from zoo.jobs.resuming import Ledger, Span
 from zoo.jobs.rows import Record
 from zoo.jobs.storage import explained, file_system, is_local, scheme_of
 

@@ -22,8 +22,7 @@ from zoo.layers.weights import Params
 from zoo.models import decoder
 from zoo.models.computation import Computation, trace
 from zoo.models.probe import TOWER_VALUES, Change, Probe, Site
-from zoo.probing.positions import Extent
-from zoo.probing.requests import Edit, Place, Record
+from zoo.probing.requests import Edit, Extent, Place, Record
 from zoo.probing.values import SOURCES, Value, values_of
 
 # By name: an array, or one for each layer.

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from zoo.display import progress_bar
 from zoo.errors import InputError
 from zoo.inputs.processor import Processor, PromptOptions
 from zoo.inputs.row_fields import options_with
 from zoo.inputs.sources import source_name
 from zoo.jobs.jsonl import Line, rows_in
 from zoo.jobs.media import JobProcessor, MediaFiles
-from zoo.progress import progress_bar
 from zoo.training.conversations import conversation_of
 from zoo.training.examples import Example, chat_example
 from zoo.training.recipe import Recipe

@@ -12,18 +12,17 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from zoo.configs.model import ModelConfig
+from zoo.display import progress_bar
 from zoo.errors import CapacityError, InputError, NumericsError
 from zoo.layers.weights import Params
 from zoo.models.decoder import dtype_of_decoder
 from zoo.models.placing import mesh_of_params
-from zoo.progress import progress_bar
 from zoo.training.batch import Batch, micro_batches
 from zoo.training.checkpoints import restore_state, save_state
 from zoo.training.dataset import Dataset
-from zoo.training.identity import optimizer_digest, run_settings
 from zoo.training.lora import has_adapter
 from zoo.training.recipe import Recipe
-from zoo.training.run_folder import RunFolder
+from zoo.training.run_folder import RunFolder, optimizer_digest, run_settings
 from zoo.training.step import Metrics, TrainState, train_step
 from zoo.training.trainable import combine, partition
 

@@ -17,10 +17,10 @@ from zoo.checkpoint.shards import SafetensorsReader
 from zoo.checkpoint.source import Source, open_file, open_source
 from zoo.configs import quantization
 from zoo.configs.fields import Fields
+from zoo.display import progress_bar
 from zoo.errors import InputError, NoReferenceError, ZooError
 from zoo.families.registry import family_of, read_config
 from zoo.models.explicit import with_auto_axes
-from zoo.progress import progress_bar
 from zoo.verification import samples
 from zoo.verification.report import TOLERANCE, Step, Verification
 from zoo.verification.trace import trace

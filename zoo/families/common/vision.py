@@ -1,15 +1,21 @@
-"""The config keys and tensor names of the Qwen vision towers."""
+"""The Qwen vision towers: their config keys, their tensor names, and how pictures are laid out in a prompt."""
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from zoo.checkpoint.names import NameTable
 from zoo.checkpoint.reader import Listing
 from zoo.configs.fields import Fields
 from zoo.configs.model import MediaTokens, ModelConfig
 from zoo.configs.vision import Activation, VisionConfig
+from zoo.encoders.patches import Patches, token_grid
 from zoo.families.common.text_names import GATED_MLP, find_root
+from zoo.inputs.preprocessor import Clip
+from zoo.inputs.prompt import Item, Visual
 
 _TOKEN_KEYS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
 _SIZE_KEYS = {
@@ -110,3 +116,29 @@ def add_tower(
     for index in range(len(config.deepstack_blocks)):
         table.add_modules(f"{root}deepstack_merger_list.{index}.", f"tower.deepstack_mergers.{index}.", merger)
     return table
+
+
+def corner_block(config: ModelConfig, clip: Clip, pictures: Sequence[Patches], times: Sequence[int]) -> list[Item]:
+    """Pictures at these time offsets, counted from their top left. Text resumes after the largest offset."""
+    tokens: Any = config.media_tokens
+    _, rows, columns = token_grid(clip, config.vision)
+    offsets = np.stack(np.meshgrid(times, np.arange(rows), np.arange(columns), indexing="ij")).reshape(3, -1)
+    placeholder = tokens.image if clip.timestamps is None else tokens.video
+    return [tokens.start, Visual(placeholder, pictures, offsets, int(offsets.max()) + 1), tokens.end]
+
+
+def written_times(clip: Clip, groups: int) -> list[str]:
+    """The text before each group of frames, which gives the middle of its time span."""
+    assert clip.timestamps is not None
+    return [f"<{(times[0] + times[-1]) / 2:.1f} seconds>" for times in clip.timestamps.reshape(groups, -1)]
+
+
+def timestamped_rule(config: ModelConfig, clip: Clip, pictures: Sequence[Patches]) -> list[Item]:
+    """Since Qwen3-VL, a video is a series of pictures, each after its time in writing."""
+    if clip.timestamps is None:
+        return corner_block(config, clip, pictures, [0])
+    return [
+        item
+        for time, picture in zip(written_times(clip, len(pictures)), pictures, strict=True)
+        for item in (time, *corner_block(config, clip, [picture], [0]))
+    ]

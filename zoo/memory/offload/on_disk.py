@@ -12,8 +12,7 @@ from zoo.configs.decoder import MoeConfig
 from zoo.layers.experts import apply_experts
 from zoo.layers.router import Routing
 from zoo.layers.weights import Params
-from zoo.memory.offload.cached import CachedExperts, Contents
-from zoo.memory.offload.lru import Admission, admit
+from zoo.memory.offload.cached import Admission, CachedExperts, Contents, admit
 from zoo.memory.offload.rows import StoredBank, unpack
 
 

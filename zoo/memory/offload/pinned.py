@@ -16,8 +16,7 @@ from zoo.layers.experts import apply_experts
 from zoo.layers.quantized import bytes_of
 from zoo.layers.router import Routing
 from zoo.layers.weights import Params
-from zoo.memory.offload.cached import CachedExperts, Contents
-from zoo.memory.offload.lru import admit
+from zoo.memory.offload.cached import CachedExperts, Contents, admit
 from zoo.memory.offload.rows import StoredBank, unpack
 
 # Rows are words, which a GPU reads over the bus faster than bytes, in whole tiles, as a TPU needs.
