@@ -21,7 +21,9 @@ from zoo.checkpoint.write import write_checkpoint
 COMMIT = "c0ffee" + "0" * 34
 REFUSALS = {"gated": (401, "GatedRepo"), "absent": (404, "RepoNotFound"), "v9": (404, "RevisionNotFound")}
 EVALUATE = """
-import sys, zoo
+import sys, time, zoo
+# The client waits 23 s in all between its tries of a hub that is down.
+time.sleep = lambda _: None
 for call in sys.argv[1:]:
     try:
         print(repr(eval(call)))
@@ -46,7 +48,8 @@ def hub(folder, send=lambda stream, content: stream.write(content)):
             if steps[1] == "api":
                 model = {"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
                 return self.reply(200, json.dumps(model).encode())
-            content = files[steps[-1]]
+            if (content := files.get(steps[-1])) is None:
+                return self.reply(404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
             if wanted := self.headers.get("Range"):
                 first, last = map(int, wanted.removeprefix("bytes=").split("-"))
                 return self.reply(206, content[first : last + 1])
