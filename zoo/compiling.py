@@ -24,6 +24,9 @@ _JAX_DEFAULTS_AND_OURS = {
 _COMPILE_EVENTS = "/jax/core/compile/"
 _thread = threading.local()
 
+# Returns once a program is compiled.
+Wait = Callable[[], None]
+
 
 def keep_programs() -> None:
     """Turns JAX's persistent cache on, unless the user has said anything about it or there is nowhere to write."""
@@ -50,7 +53,7 @@ def keep_programs_in(folder: str) -> None:
     compilation_cache.reset_cache()
 
 
-def compile_ahead(jitted: Any, *arguments: Any) -> Callable[[], None]:
+def compile_ahead(jitted: Any, *arguments: Any) -> Wait:
     """Compiles a call on another thread, and returns what waits for that. The call itself then finds its program."""
     # Traced here, because the choice of kernels and the caller's mesh belong to this thread.
     return functools.partial(_wait, _compilers().submit(jitted.lower(*arguments).compile))

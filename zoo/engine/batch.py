@@ -1,22 +1,26 @@
 """Requests that lie in the rows of one cache, and the steps that give them tokens."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from zoo.compiling import Wait, compile_ahead
 from zoo.engine import loop
 from zoo.engine.grammar import permitted_tokens
 from zoo.engine.request import Gang, Request
 from zoo.engine.runner import Runner
 from zoo.engine.settings import History
 from zoo.inputs.buckets import power_of_two
+from zoo.layers.kernels import mosaic
 from zoo.models.cache import Cache, copy_rows, gather_rows
 from zoo.steps.tokens import run_decode_step
 
 _FEWEST_ENDING_TOKENS = 16
+# A guess, until a burst has been timed. Other devices differ too much for one.
+_HOPPER_STEP_SECONDS = 0.0039
 
 
 class Batch:
@@ -26,7 +30,7 @@ class Batch:
         self.lane, self.capacity = lane, capacity
         self.rows: list[Request | None] = [None] * slots
         self.cache: Cache | None = None
-        self.step_seconds: float | None = None
+        self.step_seconds = _HOPPER_STEP_SECONDS if mosaic.available(runner.dtype) else None
         # Steps that a larger batch has taken since this one's last turn.
         self.owed = 0
         self._runner, self._vocab = runner, runner.config.decoder.vocab_size
@@ -78,15 +82,19 @@ class Batch:
 
     def choose(self, logits: jax.Array) -> None:
         """One token for each request, from the logits [batch, vocab] that end its prefill."""
-        variant, controls, history, active = self._arguments(self.rows)
-        _, choice = loop.choose(variant, controls, loop.begin(self._vocab, history, active), logits)
-        self._take(_as_steps(choice), 0.0)
+        self._take(_as_steps(loop.choose(*self._choosing(), logits)[1]), 0.0)
 
-    def compile_ahead(self, prefilling: "Batch") -> Callable[[], None] | None:
-        """Starts on the loop that requests which are being prefilled will need here. Returns what waits for it."""
+    def compile_choice(self) -> list[Wait]:
+        if self._runner.mesh is not None or not self._runner.is_new("choice", len(self.rows)):
+            return []
+        logits = jax.ShapeDtypeStruct((len(self.rows), self._vocab), np.float32)
+        return [compile_ahead(loop.choose, *self._choosing(), logits)]
+
+    def compile_loop(self, prefilling: "Batch") -> list[Wait]:
+        """Starts on the loop that requests which are being prefilled will need here."""
         coming = [request for request in prefilling.requests if request.capacity <= self.capacity]
         if self.recording or not any(request.budget > 1 and not request.guide for request in coming):
-            return None
+            return []
         variant, *arguments = self._arguments([*coming, *[None] * len(self.rows)][: len(self.rows)])
         cache = prefilling.cache if prefilling.shape == self.shape else self._allocated()
         assert cache is not None
@@ -116,8 +124,8 @@ class Batch:
     def _step_by_step(self, steps: int, fewest: int, probe: Any) -> int:
         """The host reads each token, and finds the next masks, while the device runs that token through the model."""
         runner, began, pending = self._runner, time.perf_counter(), None
-        variant, controls, history, active = self._arguments(self.rows)
-        controls, rows = jax.device_put(controls), loop.begin(self._vocab, history, active)
+        variant, controls, rows = self._choosing()
+        controls = jax.device_put(controls)
         for step in range(steps + 1):
             going_on = step < steps and sum(request.running for request in self.requests) >= fewest
             if going_on or pending is None:
@@ -134,6 +142,13 @@ class Batch:
             rows, choice = loop.choose(variant, controls, rows, logits)
             pending = choice._replace(recorded=recorded or None)
         return step
+
+    def _choosing(self) -> tuple[loop.Variant, loop.Controls, loop.Rows]:
+        variant, controls, history, active = self._arguments(self.rows)
+        rows = loop.begin(self._vocab, history, active)
+        # Only a hook reads the tokens, and without them one program serves every capacity.
+        unread = rows.history._replace(token_ids=history.token_ids[:, :1])
+        return variant, controls, rows if variant.hook else rows._replace(history=unread)
 
     def _allocated(self) -> Cache:
         if self.cache is None:

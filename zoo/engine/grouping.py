@@ -1,5 +1,6 @@
 """Which of the waiting prompts are prefilled together, and what they share that is computed before them."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 
@@ -17,17 +18,21 @@ from zoo.models.cache import reversible_length
 
 # How far into the queue a request's companions are looked for.
 _LOOKAHEAD = 256
+_GROUPS_BEFORE_COMPILING = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Grouping:
-    """It changes nothing. A `hit` is that of the first request in the queue."""
+    """A `hit` is that of the first request in the queue."""
 
     runner: Runner
     room: Room
     pools: Pools
     prefixes: Prefixes
     remembering: bool
+    # The lengths that have been used, and how many groups of each other length have been padded to one of them.
+    used: set[int] = dataclasses.field(default_factory=set)
+    groups: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
 
     def stem_length(self, waiting: Sequence[Request], hit: Hit) -> int:
         """How much of the first prompt to compute by itself and keep, because others will go on from there, or 0."""
@@ -70,8 +75,10 @@ class Grouping:
 
         # The shapes follow from the first alone, so that a job compiles the same programs however it unfolds.
         length, longest = length_of(first), max(map(length_of, alike))
-        if length and not expected and longest * power_of_two(len(alike)) <= default_chunk(1):
+        all_fit = not expected and longest * power_of_two(len(alike)) <= default_chunk(1)
+        if length and (all_fit or (not self.used and longest <= min(2 * length, default_chunk(1)))):
             length = longest
+        length = self._length_in_use(length)
         size, capacity = shapes.group_size(length, len(home.rows)), capacity_bucket(hit.length + length)
         while size > 1 and self.room.spare([*self.pools.shapes, (size, capacity)], power_of_two(first.pixels)) < 0:
             size //= 2
@@ -81,6 +88,15 @@ class Grouping:
                 chosen += [other] if self._goes_on_from(hit, other) else []
         length = length if length <= default_chunk(1) else first.length - hit.length
         return chosen, (size, capacity), chunk_sizes(length, default_chunk(size))
+
+    def _length_in_use(self, length: int) -> int:
+        """Another length is another program, so a somewhat longer one that has been used serves for a while."""
+        longer = [other for other in self.used if length < other <= min(2 * length, default_chunk(1))]
+        if longer and length not in self.used and self.groups[length] < _GROUPS_BEFORE_COMPILING:
+            self.groups[length] += 1
+            return min(longer)
+        self.used.add(length)
+        return length
 
     def _goes_on_from(self, hit: Hit, request: Request) -> bool:
         """Whether it can, and has no much better place to go on from."""

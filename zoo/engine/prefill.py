@@ -1,18 +1,22 @@
 """Prompts on their way into a cache, one chunk at a time."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from zoo.compiling import Wait, compile_ahead
 from zoo.encoders.encoder import encode
 from zoo.engine.batch import Batch
 from zoo.engine.prefixes import Hit, Prefixes
 from zoo.engine.runner import Runner
 from zoo.inputs.batch import Inputs
-from zoo.inputs.prompt import Prompt
+from zoo.inputs.prompt import Piece, Prompt
+from zoo.models.decoder import compile_forward
 from zoo.models.probe import Probe, Recorded
+from zoo.models.programs import SHARED_PROGRAMS
 from zoo.steps.tokens import Prefill
 
 
@@ -37,7 +41,11 @@ class Group(Batch):
         super().__init__(runner, lane, *shape)
         self.prompts, self.recorded = prompts, Recorded()
         self.logits: jax.Array | None = None
-        self.wait_for_loop: Callable[[], None] | None = None
+        # The programs that are being compiled for its passes, for its first tokens and for the loop after them.
+        self._for_passes: list[Wait] = []
+        self._for_choice: list[Wait] = []
+        self._for_loop: list[Wait] = []
+        self._sizes, self._pieces = () if probe else sizes, list[Piece]()
         self.cache, known = prefixes.resume(hit, prompts[0], *shape)
         self._prefill: Prefill | None = None
         if not sizes:
@@ -46,6 +54,8 @@ class Group(Batch):
             return
         parts = [prompt.part(hit.length, len(prompt)) for prompt in prompts]
         inputs = Inputs.from_prompts([*parts, *[None] * (shape[0] - len(parts))])
+
+        self._pieces = [picture.patches for picture in inputs.pictures]
 
         def features(index: int) -> jax.Array:
             patches, row, start, _ = inputs.pictures[index]
@@ -56,7 +66,38 @@ class Group(Batch):
 
         self._prefill = Prefill(runner.config, runner.params, self.cache, inputs, sizes, probe, features=features)
 
+    def compile_ahead(self, home: Batch | None) -> None:
+        """Starts on every new program from here to decoding in `home`, the slowest first."""
+        runner, config = self._runner, self._runner.config
+        self._for_loop = home.compile_loop(self) if home else []
+        # On a mesh, a program depends on how its operands lie, which is known only once they exist.
+        if runner.mesh is None and self.cache is not None:
+            for piece in self._pieces if self._sizes else ():
+                if runner.is_new("tower", *map(np.shape, jax.tree.leaves(piece))):
+                    self._for_passes.append(compile_ahead(encode, config.vision, runner.params["tower"], piece))
+            for size in dict.fromkeys(self._sizes):
+                if runner.is_new("pass", self.shape, size):
+                    self._for_passes += compile_forward(
+                        config.decoder, runner.params["decoder"], self.cache, size, SHARED_PROGRAMS
+                    )
+        self._for_choice = self.compile_choice() if self.requests else []
+
+    @property
+    def compiling(self) -> list[Wait]:
+        return [*self._for_passes, *self._for_choice, *self._for_loop]
+
+    def choose_first(self) -> None:
+        assert self.logits is not None
+        if self.recording:
+            self.recording.add_prefill(self.recorded)
+        _wait_for(self._for_choice)
+        self.choose(self.logits)
+        # Now, so that a reply does not stall after its first word.
+        if any(request.running for request in self.requests):
+            _wait_for(self._for_loop)
+
     def advance_prefill(self) -> None:
+        _wait_for(self._for_passes)
         if (prefill := self._prefill) is None:
             self.logits = self._known
             return
@@ -64,3 +105,8 @@ class Group(Batch):
         self.cache = prefill.cache
         if prefill.done:
             (self.logits, self.cache, self.recorded), self._prefill = prefill.results(), None
+
+
+def _wait_for(programs: list[Wait]) -> None:
+    while programs:
+        programs.pop()()

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from zoo.compiling import compile_ahead
+from zoo.compiling import Wait, compile_ahead
 from zoo.configs.model import ModelConfig
 from zoo.engine import loop
 from zoo.inputs.tokenizer import Tokenizer
@@ -76,11 +76,15 @@ class Runner:
                 one.contents = contents[index]
         return results
 
-    def compile_burst(self, variant: loop.Variant, cache: Cache, *arguments: Any) -> Callable[[], None] | None:
-        """Starts on the program for such a call, if it seems new. Returns what waits for it."""
-        if self._offloaded or not SHARED_PROGRAMS.is_new(self.config, variant, self.dtype, cache.batch, cache.capacity):
-            return None
-        return compile_ahead(self._burst, self.config, variant, self.params, cache, *arguments)
+    def is_new(self, *key: Hashable) -> bool:
+        """Whether this is the first that is asked of these programs, for a model like this one."""
+        return SHARED_PROGRAMS.is_new(self.config, self.dtype, self.mesh, *key)
+
+    def compile_burst(self, variant: loop.Variant, cache: Cache, *arguments: Any) -> list[Wait]:
+        """Starts on the program for such a call."""
+        if self._offloaded or not self.is_new("burst", variant, cache.batch, cache.capacity):
+            return []
+        return [compile_ahead(self._burst, self.config, variant, self.params, cache, *arguments)]
 
     @functools.cached_property
     def _offloaded(self) -> dict[int, Any]:

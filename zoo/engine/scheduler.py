@@ -98,6 +98,7 @@ class Scheduler:
             shapes.lone_chunks(len(prompt) - hit.length),
         )
         group = Group(self._runner, self._prefixes, None, shape, [prompt], hit, sizes, probe)
+        group.compile_ahead(None)
         while group.logits is None:
             group.advance_prefill()
         assert group.cache is not None
@@ -128,6 +129,7 @@ class Scheduler:
             first.stem_length, shape = stem, (1, shapes.lone_capacity(self._runner, stem))
             prompts, sizes = [first.sequence.part(0, stem)], shapes.lone_chunks(stem - hit.length)
             self.group = Group(self._runner, self._prefixes, None, shape, prompts, hit, sizes)
+            self.group.compile_ahead(None)
         elif (home := self._home_for(first)) is not None:
             requests, shape, sizes = self._grouping.companions(self.waiting, hit, home, self.expected)
             self._served, self.waiting = requests, [request for request in self.waiting if request not in requests]
@@ -136,7 +138,7 @@ class Scheduler:
             self.group = group = Group(self._runner, self._prefixes, first.lane, shape, prompts, hit, sizes, probe)
             group.rows[: len(requests)] = requests
             with self._failing(group):
-                group.wait_for_loop = home.compile_ahead(group)
+                group.compile_ahead(home)
         else:
             self._served = []
         for request in self._served:
@@ -146,12 +148,7 @@ class Scheduler:
     def _finish_group(self, group: Group) -> None:
         assert group.logits is not None and group.cache is not None
         if group.requests:
-            if group.recording:
-                group.recording.add_prefill(group.recorded)
-            group.choose(group.logits)
-            # Now, so that a reply does not stall after its first word.
-            if group.wait_for_loop and any(request.running for request in group.requests):
-                group.wait_for_loop()
+            group.choose_first()
         else:
             self._prefixes.add(self._served[0].contents[: len(group.prompts[0])], group.cache, group.logits)
             self.group = None

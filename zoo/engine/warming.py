@@ -2,13 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 
 from zoo.display import progress_bar
-from zoo.engine.batch import Batch
 from zoo.engine.prefill import Group
 from zoo.engine.prefixes import Hit, Prefixes
 from zoo.engine.request import Request
@@ -35,19 +34,27 @@ def warm_up(
         group.rows = [Request(runner, text, np.zeros(2, np.uint32), settings)]
         return group
 
-    # The loops take longest, so all of them compile while the rest does.
-    loops = [Batch(runner, None, 1, capacity).compile_ahead(group_of(text, capacity, 2)) for capacity in capacities]
-    with progress_bar("Compiling", shown, total=len(capacities), unit="size") as bar:
-        for capacity, wait_for_loop in zip(capacities, loops, strict=True):
-            sizes = {lone_chunks(tokens)[0] for tokens in range(1, min(capacity, max_tokens, default_chunk(1)) + 1)}
-            for size, prompt in itertools.product(sorted(sizes), [*examples, text]):
+    def passes_of(capacity: int) -> Iterator[tuple[int, Prompt]]:
+        sizes = {lone_chunks(tokens)[0] for tokens in range(1, min(capacity, max_tokens, default_chunk(1)) + 1)}
+        return itertools.product(sorted(sizes), [*examples, text])
+
+    # Everything starts compiling before anything runs.
+    waits = []
+    for capacity in capacities:
+        for size, prompt in passes_of(capacity):
+            group = group_of(prompt, capacity, size)
+            group.compile_ahead(group)
+            waits += group.compiling
+    with progress_bar("Compiling", shown, total=len(waits) + len(capacities), unit="program") as bar:
+        for wait in waits:
+            wait()
+            bar.update()
+        for capacity in capacities:
+            for size, prompt in passes_of(capacity):
                 group = group_of(prompt, capacity, size)
                 while group.logits is None:
                     group.advance_prefill()
-            assert group.logits is not None
-            group.choose(group.logits)
-            if wait_for_loop:
-                wait_for_loop()
+            group.choose_first()
             group.advance(1)
             # Growing, and going on from a prefix.
             for other in capacities:

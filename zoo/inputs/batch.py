@@ -77,7 +77,7 @@ class Inputs:
 
 def is_traced(*trees: Any) -> bool:
     """Whether any value is inside a caller's `jit`, `scan`, `vmap` or `grad`, where it cannot be looked at."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, jax.tree.leaves(trees))))
 
 
 def as_token_ids(values: Any) -> Any:

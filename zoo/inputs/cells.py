@@ -39,7 +39,8 @@ def from_cell(value: Any) -> Any:
         holds_objects = isinstance(value, np.ndarray) and value.dtype.kind in "OUST"
         if len(value.shape) == 1 or holds_objects:
             value = value.tolist() if hasattr(value, "tolist") else list(value)
-    if isinstance(value, list) and any(item is not None and is_gap(item) for item in value):
+    # Looking at the types first spares a long list of token ids.
+    if isinstance(value, list) and set(map(type, value)) != {int} and any(map(is_gap, value)):
         return [None if is_gap(item) else item for item in value]
     return None if is_gap(value) else value
 

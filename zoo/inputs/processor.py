@@ -158,11 +158,13 @@ class Processor:
             self._require_sight(part)
         for kind, placeholder in (("image", tokens.image), ("video", tokens.video))[: 1 + (tokens.video is not None)]:
             waiting[placeholder] = [part for part in parts if part.kind == kind]
-            if (count := sum(token == placeholder for token in token_ids)) != len(waiting[placeholder]):
+            if (count := token_ids.count(placeholder)) != len(waiting[placeholder]):
                 raise InputError(
                     f"the prompt has {count} {kind} placeholders (token {placeholder}) "
                     f"for {len(waiting[placeholder])} {kind}s; there must be one for each"
                 )
+        if not parts:
+            return list(token_ids), []
         opening, closing = sight.wrappers(self.config, self.tokenizer)
         # Templates differ in which wrappers they write, so all of them go and the right ones are put back.
         token_ids = _without_leading(token_ids, opening, waiting)

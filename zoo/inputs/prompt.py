@@ -104,8 +104,10 @@ class Prompt:
         for picture in self.pictures:
             # Training runs store these digests, and for a grid of patches they have always been of its pixels alone.
             arrays = [picture.patches.pixels] if hasattr(picture.patches, "grid") else jax.tree.leaves(picture.patches)
-            digest = hashlib.blake2b(b"".join(np.asarray(array).tobytes() for array in arrays), digest_size=7).digest()
-            identities[picture.start : picture.start + picture.tokens] = -1 - int.from_bytes(digest)
+            digest = hashlib.blake2b(digest_size=7)
+            for array in arrays:
+                digest.update(np.ascontiguousarray(array).view(np.uint8).data)
+            identities[picture.start : picture.start + picture.tokens] = -1 - int.from_bytes(digest.digest())
         return np.column_stack([identities, *self.positions])
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from zoo.compiling import compile_ahead
+from zoo.compiling import Wait, compile_ahead
 from zoo.configs.decoder import BlockConfig, DecoderConfig, NormConfig
 from zoo.errors import InputError
 from zoo.layers.block import Block
@@ -131,8 +131,6 @@ def forward(
     tap = ProbeTap(probe, span.starts, span.counts)
     x = tap("embeddings", x)
     run_block = programs.jit(_apply_block, static=(0, 1), donated=donated)
-    if cache and not probe and programs.is_new(config, x.shape, x.dtype, cache.capacity, donate):
-        _compile_side_by_side(run_block, config, params, x, span, cache)
     for index, block in enumerate(config.blocks):
         state = None if cache is None else cache.layers[index]
         layer, inside = params["blocks"][index], part(probe, in_layers, index)
@@ -157,16 +155,24 @@ def forward(
     return Forward(hidden, bookkeeping and dataclasses.replace(bookkeeping, layers=tuple(states)), recorded)
 
 
-def _compile_side_by_side(
-    run_block: Any, config: DecoderConfig, params: Params, x: jax.Array, span: Span, cache: Cache
-) -> None:
-    """One layer of each kind, unless they are part of a caller's program, or are run in two halves."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((x, params))) or offloaded_experts(params):
-        return
-    kinds = {block: index for index, block in reversed(list(enumerate(config.blocks)))}
-    calls: Any = [(block, config.norm, params["blocks"][i], x, span, cache.layers[i], {}) for block, i in kinds.items()]
-    for wait in [compile_ahead(run_block, *call) for call in calls] if len(calls) > 1 else ():
-        wait()
+def compile_forward(config: DecoderConfig, params: Params, cache: Cache, length: int, programs: Programs) -> list[Wait]:
+    """Starts on the programs of a pass that donates its cache: one for each kind of layer, side by side."""
+    if offloaded_experts(params):
+        return []
+    shape, spec = (cache.batch, length), jax.ShapeDtypeStruct
+    tokens = (
+        (spec((*shape, config.width), dtype_of_decoder(params)), ()),
+        spec((3, *shape), jnp.int32),
+        spec(shape, bool),
+    )
+    begin, operands = programs.jit(_begin, static=(0,)), (config, *tokens, dataclasses.replace(cache, layers=()))
+    (x, _), span, *_ = begin.eval_shape(*operands)
+    run_block = programs.jit(_apply_block, static=(0, 1), donated=("state",))
+    kinds = {block: index for index, block in enumerate(config.blocks)}
+    layers: Any = (
+        (block, config.norm, params["blocks"][i], x, span, cache.layers[i], {}) for block, i in kinds.items()
+    )
+    return [*(compile_ahead(run_block, *layer) for layer in layers), compile_ahead(begin, *operands)]
 
 
 def _head(config: DecoderConfig) -> Linear:
