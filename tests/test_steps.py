@@ -120,7 +120,7 @@ def test_logits_at_chosen_positions(dense):
 def test_prefill_passes_are_bounded_in_length(dense, monkeypatch):
     lengths, forward = [], steps.decoder.forward
     monkeypatch.setattr(steps.decoder, "forward", lambda *a, **k: lengths.append(a[2].shape[1]) or forward(*a, **k))
-    dense.generate(token_ids(1100), max_new_tokens=1)
+    dense.generate(token_ids(1150), max_new_tokens=1)
     assert lengths == [512, 512, 128]
 
 

@@ -54,8 +54,7 @@ def test_a_rows_system_message_and_seed_overrule_the_jobs(dense):
 @pytest.mark.parametrize(
     "field",
     [
-        {"temperature": 21.5},
-        {"stop": ["."]},
+        {"frequency_penalty": 0.5},
         {"response_format": {"type": "json_object"}},
         {"tool_choice": "required"},
         {"audio": "talk.wav"},

@@ -31,9 +31,15 @@ def test_a_saved_model_opens_and_saves_again(folder):
     assert {file.name for file in Path("again").iterdir()} == {file.name for file in Path(folder).iterdir()}
 
 
-@pytest.mark.parametrize("name", ["adapted", "of_a_new_family", "replies", "batch_replies", "chat_replies"])
+@pytest.mark.parametrize("name", ["adapted", "of_a_new_family", "replies", "chat_replies"])
 def test_a_program_gives_what_it_gave(name):
     assert_as_released(name, getattr(programs, name)())
+
+
+def test_a_batch_gives_what_it_gave_though_its_rows_now_share_a_prefix():
+    batches = programs.batch_replies()
+    assert all(any(reply["cached_tokens"] for reply in batch) for batch in batches)
+    assert_as_released("batch_replies", [[reply | {"cached_tokens": 0} for reply in batch] for batch in batches])
 
 
 @pytest.mark.parametrize(("name", "output"), [("job_in_a_file", "jobs/results.jsonl"), ("job_in_parts", "jobs/parts")])

@@ -305,7 +305,7 @@ class Model:
             raise InputError(f"decode_step takes one token id for each row, [batch], not {list(token_ids.shape)}")
         check_token_ids(token_ids, self.config.decoder.vocab_size)
         check_cache(self.config.decoder, cache, np.ones((len(token_ids), 1), bool))
-        logits, cache, _ = steps.run_decode_step(self.config, params, cache, token_ids, donate=donate)
+        logits, cache = steps.run_decode_step(self.config, params, cache, token_ids, donate=donate)
         return check_overflow("logits", logits, self.dtype, cache), cache
 
     # The decoder alone, driven by embeddings

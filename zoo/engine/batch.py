@@ -16,7 +16,7 @@ from zoo.engine.settings import History
 from zoo.inputs.buckets import power_of_two
 from zoo.layers.kernels import mosaic
 from zoo.models.cache import Cache, copy_rows, gather_rows
-from zoo.steps.tokens import run_decode_step
+from zoo.steps.tokens import probed_decode_step
 
 _FEWEST_ENDING_TOKENS = 16
 # A guess, until a burst has been timed. Other devices differ too much for one.
@@ -82,7 +82,7 @@ class Batch:
 
     def choose(self, logits: jax.Array) -> None:
         """One token for each request, from the logits [batch, vocab] that end its prefill."""
-        self._take(_as_steps(loop.choose(*self._choosing(), logits)[1]), 0.0)
+        self._take(_on_host([loop.choose(*self._choosing(), logits)[1]]), 0.0)
 
     def compile_choice(self) -> list[Wait]:
         if self._runner.mesh is not None or not self._runner.is_new("choice", len(self.rows)):
@@ -93,12 +93,12 @@ class Batch:
     def compile_loop(self, prefilling: "Batch") -> list[Wait]:
         """Starts on the loop that requests which are being prefilled will need here."""
         coming = [request for request in prefilling.requests if request.capacity <= self.capacity]
-        if self.recording or not any(request.budget > 1 and not request.guide for request in coming):
+        if self.recording or not any(request.budget > 1 for request in coming):
             return []
-        variant, *arguments = self._arguments([*coming, *[None] * len(self.rows)][: len(self.rows)])
+        variant, controls, *arguments = self._arguments([*coming, *[None] * len(self.rows)][: len(self.rows)])
         cache = prefilling.cache if prefilling.shape == self.shape else self._allocated()
         assert cache is not None
-        return self._runner.compile_burst(variant, cache, *arguments, None, np.zeros(2, np.int32))
+        return self._runner.compile_burst(variant, cache, controls, *arguments, None, np.zeros(2, np.int32))
 
     def advance(self, steps: int, until_ended: int | None = None) -> int:
         """Up to `steps` tokens for each request, or until so many requests have ended. Returns the steps taken."""
@@ -107,41 +107,30 @@ class Batch:
         left = max(request.budget - len(request.token_ids) for request in requests)
         steps = min(steps, room, left, loop.longest_burst(probe))
         fewest = max(len(requests) - (until_ended or len(requests)), 0) + 1
-        free_steps = min((request.guide.free_steps for request in requests if request.guide), default=None)
+        steps = min([steps, *(request.guide.free_steps for request in requests if request.guide)])
         began = time.perf_counter()
-        if self._runner.needs_host or free_steps == 1:
-            taken = self._step_by_step(steps, fewest, probe)
+        if self._runner.needs_host:
+            choices = self._step_by_step(steps, fewest, probe)
         else:
-            variant, *arguments = self._arguments(self.rows, pausing=True)
-            limits = np.array([min(steps, free_steps or steps), fewest], np.int32)
+            variant, *arguments = self._arguments(self.rows)
+            limits = np.array([steps, fewest], np.int32)
             self.cache, choices = self._runner.burst(variant, self._allocated(), *arguments, probe, limits)
             choices = jax.device_get(choices)
-            taken = max(int((choices.token_ids >= 0).any(axis=1).sum()), 1)
-            self._take(choices, (time.perf_counter() - began) / taken)
+        taken = max(int((choices.token_ids >= 0).any(axis=1).sum()), 1)
         self.step_seconds = (time.perf_counter() - began) / taken
+        self._take(choices, self.step_seconds)
         return taken
 
-    def _step_by_step(self, steps: int, fewest: int, probe: Any) -> int:
-        """The host reads each token, and finds the next masks, while the device runs that token through the model."""
-        runner, began, pending = self._runner, time.perf_counter(), None
-        variant, controls, rows = self._choosing()
-        controls = jax.device_put(controls)
-        for step in range(steps + 1):
-            going_on = step < steps and sum(request.running for request in self.requests) >= fewest
-            if going_on or pending is None:
-                logits, self.cache, recorded = run_decode_step(
-                    runner.config, runner.params, self._allocated(), rows.latest, rows.active, probe, donate=True
-                )
-            if pending is not None:
-                choices, earlier, began = _as_steps(pending), began, time.perf_counter()
-                self._take(choices, began - earlier)
-                if not going_on:
-                    break
-                if controls.permitted is not None:
-                    controls = controls._replace(permitted=self._masks(self.rows))
+    def _step_by_step(self, steps: int, fewest: int, probe: Any) -> loop.Choice:
+        """As a burst, for a model whose experts need the host."""
+        runner, (variant, controls, rows), choices = self._runner, self._choosing(), list[loop.Choice]()
+        while not choices or (len(choices) < steps and rows.active.sum() >= fewest):
+            logits, self.cache, recorded = probed_decode_step(
+                runner.config, runner.params, self._allocated(), rows.latest, rows.active, probe, donate=True
+            )
             rows, choice = loop.choose(variant, controls, rows, logits)
-            pending = choice._replace(recorded=recorded or None)
-        return step
+            choices.append(choice._replace(recorded=recorded or None))
+        return _on_host(choices)
 
     def _choosing(self) -> tuple[loop.Variant, loop.Controls, loop.Rows]:
         variant, controls, history, active = self._arguments(self.rows)
@@ -155,10 +144,7 @@ class Batch:
             self.cache = self._runner.empty_cache(*self.shape)
         return self.cache
 
-    def _arguments(
-        self, rows: Sequence[Request | None], *, pausing: bool = False
-    ) -> tuple[loop.Variant, loop.Controls, History, np.ndarray]:
-        """If `pausing`, a guided row stops when its reasoning ends, since from there on each token needs a new mask."""
+    def _arguments(self, rows: Sequence[Request | None]) -> tuple[loop.Variant, loop.Controls, History, np.ndarray]:
         size, present = len(rows), {slot: request for slot, request in enumerate(rows) if request is not None}
         token_ids, keys = np.zeros((size, self.capacity + 1), np.int32), np.zeros((size, 2), np.uint32)
         (lengths, prompt_lengths, budgets, top_k), active = np.zeros((4, size), np.int32), np.zeros(size, bool)
@@ -171,7 +157,8 @@ class Batch:
             lengths[slot], prompt_lengths[slot], budgets[slot] = length, given, request.budget
             keys[slot], top_k[slot], active[slot] = request.key, min(settings.top_k, self._vocab), request.running
             reals[:, slot] = settings.reals
-            pause = request.guide.grammar.end_think if pausing and request.guide else None
+            # A guided row pauses when its reasoning ends, since from there on each token needs a new mask.
+            pause = request.guide.grammar.end_think if request.guide else None
             ends = [token for token in (*settings.ending_token_ids, pause) if token is not None and token < self._vocab]
             ending[slot, : len(ends)] = ends
         history = History(token_ids, lengths, prompt_lengths)  # type: ignore[arg-type]
@@ -196,6 +183,6 @@ class Batch:
                 request.take(choices, slot, step_seconds)
 
 
-def _as_steps(choice: loop.Choice) -> loop.Choice:
-    """On the host, with a leading axis of one step."""
-    return jax.tree.map(lambda leaf: leaf[None], jax.device_get(choice))
+def _on_host(choices: Sequence[loop.Choice]) -> loop.Choice:
+    """With a leading axis of steps."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *jax.device_get(choices))

@@ -21,6 +21,8 @@ _ANSWER_TOKENS = 2048
 def grammar_for(settings: Settings, tokenizer: Tokenizer, vocab: int) -> "Grammar | None":
     if settings.guided is None:
         return None
+    if importlib.util.find_spec("llguidance") is None:
+        raise InputError(f"{settings.guided} needs llguidance: install the `json` extra, or pip install llguidance")
     return _compiled(
         settings.guided, settings.json_schema or settings.choices, tokenizer, vocab, settings.ending_token_ids
     )
@@ -30,8 +32,6 @@ class Grammar:
     """The `value` of an `option`, compiled for a tokenizer. Its masks are uint32 [vocab / 32], a bit for each token."""
 
     def __init__(self, option: str, value: Any, tokenizer: Tokenizer, vocab: int, ending: Sequence[int]) -> None:
-        if importlib.util.find_spec("llguidance") is None:
-            raise InputError(f"{option} needs llguidance: install the `json` extra, or pip install llguidance")
         from llguidance import LLMatcher
 
         self.option, self.ending = option, tuple(token for token in ending if 0 <= token < vocab)

@@ -16,7 +16,6 @@ from zoo.inputs.batch import Inputs
 from zoo.inputs.prompt import Piece, Prompt
 from zoo.models.decoder import compile_forward
 from zoo.models.probe import Probe, Recorded
-from zoo.models.programs import SHARED_PROGRAMS
 from zoo.steps.tokens import Prefill
 
 
@@ -64,7 +63,16 @@ class Group(Batch):
                 return encoded()
             return prefixes.features(int(prompts[row].contents[hit.length + start, 0]), encoded)
 
-        self._prefill = Prefill(runner.config, runner.params, self.cache, inputs, sizes, probe, features=features)
+        self._prefill = Prefill(
+            runner.config,
+            runner.params,
+            self.cache,
+            inputs,
+            sizes,
+            probe,
+            features=features,
+            programs=runner.prefill_programs,
+        )
 
     def compile_ahead(self, home: Batch | None) -> None:
         """Starts on every new program from here to decoding in `home`, the slowest first."""
@@ -78,7 +86,7 @@ class Group(Batch):
             for size in dict.fromkeys(self._sizes):
                 if runner.is_new("pass", self.shape, size):
                     self._for_passes += compile_forward(
-                        config.decoder, runner.params["decoder"], self.cache, size, SHARED_PROGRAMS
+                        config.decoder, runner.params["decoder"], self.cache, size, runner.prefill_programs
                     )
         self._for_choice = self.compile_choice() if self.requests else []
 

@@ -16,12 +16,14 @@ from zoo.compiling import Wait, compile_ahead
 from zoo.configs.model import ModelConfig
 from zoo.engine import loop
 from zoo.inputs.tokenizer import Tokenizer
+from zoo.layers.kernels import mosaic
+from zoo.layers.quantized import formats_in
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache, empty_cache
 from zoo.models.decoder import dtype_of_decoder
 from zoo.models.offloaded import BorrowedExperts, offloaded_experts, with_experts_by_layer
 from zoo.models.placing import mesh_of_params
-from zoo.models.programs import SHARED_PROGRAMS
+from zoo.models.programs import SHARED_PROGRAMS, WITHOUT_TRITON, Programs
 from zoo.steps.tokens import runs_as_one_graph
 
 
@@ -51,6 +53,14 @@ class Runner:
         """Whether the host has a part in every step, so that there can be no burst."""
         return not all(experts.server for experts in self._offloaded.values())
 
+    @functools.cached_property
+    def prefill_programs(self) -> Programs:
+        """Quantised weights are widened inside Triton's products, and a mesh has not been timed without them."""
+        is_plain = (
+            self.mesh is None and mosaic.available(self.dtype) and not formats_in(self.params["decoder"]["blocks"][-1])
+        )
+        return WITHOUT_TRITON if is_plain else SHARED_PROGRAMS
+
     def of_first_process(self, values: np.ndarray) -> np.ndarray:
         return multihost_utils.broadcast_one_to_all(values) if self.spans_processes else values
 
@@ -78,13 +88,17 @@ class Runner:
 
     def is_new(self, *key: Hashable) -> bool:
         """Whether this is the first that is asked of these programs, for a model like this one."""
-        return SHARED_PROGRAMS.is_new(self.config, self.dtype, self.mesh, *key)
+        return SHARED_PROGRAMS.is_new(self.config, self.dtype, self.mesh, self.prefill_programs, *key)
 
-    def compile_burst(self, variant: loop.Variant, cache: Cache, *arguments: Any) -> list[Wait]:
+    def compile_burst(
+        self, variant: loop.Variant, cache: Cache, controls: loop.Controls, *arguments: Any
+    ) -> list[Wait]:
         """Starts on the program for such a call."""
-        if self._offloaded or not self.is_new("burst", variant, cache.batch, cache.capacity):
+        if self._offloaded or not self.is_new(
+            "burst", variant, cache.batch, cache.capacity, controls.permitted is None
+        ):
             return []
-        return [compile_ahead(self._burst, self.config, variant, self.params, cache, *arguments)]
+        return [compile_ahead(self._burst, self.config, variant, self.params, cache, controls, *arguments)]
 
     @functools.cached_property
     def _offloaded(self) -> dict[int, Any]:

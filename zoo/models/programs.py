@@ -19,9 +19,10 @@ ONE_GRAPH = {
 
 
 class Programs:
-    """Jitted functions whose executables live as long as this object."""
+    """Jitted functions whose executables live as long as this object. With compiler `options`, none can be traced."""
 
-    def __init__(self) -> None:
+    def __init__(self, **options: Any) -> None:
+        self._options = options
         self._jitted: dict[Hashable, Any] = {}
         self._seen: set[int] = set()
 
@@ -38,7 +39,7 @@ class Programs:
         if key not in self._jitted:
             # JAX keeps executables for as long as their function lives, so it gets a wrapper that only we hold.
             own = functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
-            options = ONE_GRAPH if one_graph else None
+            options = ONE_GRAPH if one_graph else self._options or None
             self._jitted.setdefault(
                 key, jax.jit(own, static_argnums=static, donate_argnames=donated, compiler_options=options)
             )
@@ -52,6 +53,8 @@ class Programs:
 
 
 SHARED_PROGRAMS = Programs()
+# On Hopper, cuBLAS is as fast for a prefill as the Triton kernels that XLA would spend seconds trying out.
+WITHOUT_TRITON = Programs(xla_gpu_enable_triton_gemm=False)
 
 
 class Shape(NamedTuple):

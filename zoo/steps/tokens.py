@@ -20,7 +20,7 @@ from zoo.models import decoder
 from zoo.models.cache import Cache
 from zoo.models.offloaded import offloaded_experts
 from zoo.models.probe import Probe, Recorded, at_positions, joined
-from zoo.models.programs import SHARED_PROGRAMS
+from zoo.models.programs import SHARED_PROGRAMS, Programs
 
 
 class Prefill:
@@ -36,8 +36,9 @@ class Prefill:
         probe: Probe | None = None,
         *,
         features: Callable[[int], jax.Array] | None = None,
+        programs: Programs = SHARED_PROGRAMS,
     ) -> None:
-        self.cache = cache
+        self.cache, self._programs = cache, programs
         self._decoder, self._probe, self._advance = (config.decoder, params["decoder"]), probe, inputs.advance
         self._origins, self._left = _origins(cache.lengths, cache.position_offsets), len(sizes)
         self._chunks = _chunks(config, params, inputs, sizes, probe or {}, cache.lengths, features)
@@ -53,7 +54,13 @@ class Prefill:
         embeddings, additions, valid, positions, in_tower = next(self._chunks)
         placed = embeddings, _shifted(positions, self._origins), valid
         result = decoder.forward(
-            *self._decoder, *placed, self.cache, additions=additions, probe=self._probe, donate=donate
+            *self._decoder,
+            *placed,
+            self.cache,
+            additions=additions,
+            probe=self._probe,
+            donate=donate,
+            programs=self._programs,
         )
         assert result.cache is not None
         self.cache, self._recorded = result.cache, joined(self._recorded, in_tower | result.recorded)
@@ -103,6 +110,20 @@ def probed_decode_step(
     donate: bool = False,
 ) -> tuple[jax.Array, Cache, Recorded]:
     """As `decode_step`. The probe records this token, [batch, 1, ...], whichever positions it names."""
+    hidden, cache, recorded = _step_to_hidden(config, params, cache, token_ids, active, probe, donate=donate)
+    return decoder.head(config.decoder, params["decoder"], hidden), cache, recorded
+
+
+def _step_to_hidden(
+    config: ModelConfig,
+    params: Params,
+    cache: Cache,
+    token_ids: jax.Array,
+    active: jax.Array | None = None,
+    probe: Probe | None = None,
+    *,
+    donate: bool = False,
+) -> tuple[jax.Array, Cache, Recorded]:
     probe = probe and at_positions(probe, cache.lengths[:, None])
     valid = jnp.ones(token_ids.shape, bool) if active is None else active
     positions = jnp.broadcast_to(cache.next_positions[:, None], (3, cache.batch, 1))
@@ -111,25 +132,20 @@ def probed_decode_step(
         config.decoder, params["decoder"], embeddings, positions, valid[:, None], cache, probe=probe, donate=donate
     )
     assert result.cache is not None
-    return decoder.head(config.decoder, params["decoder"], result.hidden[:, 0]), result.cache, result.recorded
+    return result.hidden[:, 0], result.cache, result.recorded
 
 
 def run_decode_step(
-    config: ModelConfig,
-    params: Params,
-    cache: Cache,
-    token_ids: jax.Array,
-    active: jax.Array | None = None,
-    probe: Probe | None = None,
-    *,
-    donate: bool,
-) -> tuple[jax.Array, Cache, Recorded]:
-    """`probed_decode_step` as one program, unless the host has to step in for offloaded experts."""
+    config: ModelConfig, params: Params, cache: Cache, token_ids: jax.Array, *, donate: bool
+) -> tuple[jax.Array, Cache]:
+    """`decode_step` with all its layers in one program, unless the host has to step in for offloaded experts."""
     if offloaded_experts(params["decoder"]):
-        return probed_decode_step(config, params, cache, token_ids, active, probe, donate=donate)
+        return decode_step(config, params, cache, token_ids, donate=donate)
     one_graph = runs_as_one_graph(params["decoder"], cache.lengths, token_ids)
-    step = SHARED_PROGRAMS.jit(probed_decode_step, static=(0,), donated=("cache",) * donate, one_graph=one_graph)
-    return step(config, params, cache, token_ids, active, probe)
+    step = SHARED_PROGRAMS.jit(_step_to_hidden, static=(0,), donated=("cache",) * donate, one_graph=one_graph)
+    hidden, cache, _ = step(config, params, cache, token_ids)
+    # Apart, since a CUDA graph is patched wherever it uses a buffer that has moved, as each step's logits have.
+    return decoder.head(config.decoder, params["decoder"], hidden), cache
 
 
 def runs_as_one_graph(params: Params, *operands: Any) -> bool:
