@@ -1,5 +1,7 @@
 """The pure steps: every way of feeding the same tokens gives the same logits."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -190,3 +192,16 @@ def test_float32_asks_for_float32_products_everywhere(hybrid):
     products = [line for line in lines if "dot_general" in line]
     assert len(products) > 20 and all("HIGHEST" in line for line in products)
     assert jax.config.jax_default_matmul_precision is None
+
+
+def test_a_step_that_would_be_one_cuda_graph_still_works_inside_a_callers_jit(dense, monkeypatch):
+    """JAX refuses compiler options below the top level."""
+    cache, token = dense.init_cache(1, 16), np.array([3])
+    expected = dense.decode_step(dense.params, cache, token)[0]
+    monkeypatch.setattr(steps, "mosaic", types.SimpleNamespace(available=lambda dtype: True))
+    assert steps.runs_as_one_graph(dense.params["decoder"])
+    closed = jax.jit(lambda: dense.decode_step(dense.params, cache, token)[0])
+    embedded = jax.jit(lambda: dense.forward_embeddings(dense.params, np.ones((1, 1, 36), np.float32), cache=cache)[0])
+    assert_close(dense.decode_step(dense.params, cache, token)[0], expected)
+    assert_close(closed(), expected)
+    assert embedded().shape == (1, 1, 36)

@@ -156,7 +156,8 @@ class Processor:
         waiting: dict[Any, list[MediaPart]] = {}
         for part in parts:
             self._require_sight(part)
-        for kind, placeholder in (("image", tokens.image), ("video", tokens.video))[: 1 + (tokens.video is not None)]:
+        placeholders = {"image": tokens.image} | ({} if tokens.video is None else {"video": tokens.video})
+        for kind, placeholder in placeholders.items():
             waiting[placeholder] = [part for part in parts if part.kind == kind]
             if (count := token_ids.count(placeholder)) != len(waiting[placeholder]):
                 raise InputError(
