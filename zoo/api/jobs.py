@@ -73,7 +73,9 @@ def _answerer(
     if settings.probed:
         raise InputError("a job cannot record or edit values; generate_batch can")
     processor = JobProcessor(**vars(model.processor), files=MediaFiles(os.fspath(media_root), allow_urls))
-    engine = model._engine(planned=slots is None, slots=None if slots is None else whole_number("slots", slots))
+    engine = model._engine(planned=True, slots=None if slots is None else whole_number("slots", slots))
+    if slots is not None:
+        engine.room.overrule()
     if engine.room.spare([(1, 1)]) < 0:
         plan = model.plan(context=1, pixels=1)
         raise MemoryPlanError(f"not even one short row fits: {plan}\nFree some memory, or set slots to try anyway.")

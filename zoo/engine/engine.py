@@ -29,7 +29,8 @@ from zoo.inputs.prompt import Prompt
 from zoo.memory.plan import MemoryPlan
 from zoo.models.explicit import with_auto_axes
 
-MOST_PREFIXES = 128
+# What the store holds for an engine that lasts, and for one batch or job.
+MOST_PREFIXES, _MOST_STEMS = 128, 8
 
 
 class Engine:
@@ -51,8 +52,7 @@ class Engine:
     ) -> None:
         self.runner, self.processor, self.defaults = runner, processor, defaults
         self.room, self.slots = Room(runner, plan, prefix_bytes), slots or most_slots()
-        self._prefixes = Prefixes(runner, remembers or MOST_PREFIXES)
-        self._prefixes.feature_bytes = 0 if plan is None and not remembers else self.room.for_features
+        self._prefixes = Prefixes(runner, remembers or _MOST_STEMS, self.room.for_features)
         self._remembering = bool(remembers)
         self.scheduler = Scheduler(runner, self.room, self.slots, self._prefixes, remembering=self._remembering)
         self._turn, self._stepping = threading.Condition(), False

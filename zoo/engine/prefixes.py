@@ -16,7 +16,7 @@ from zoo.inputs.prompt import Prompt
 from zoo.memory.footprint import device_bytes
 from zoo.models.cache import Cache, gather_rows, reversible_length
 
-_MOST_SNAPSHOTS = 4
+_MOST_SNAPSHOTS, _PICTURES_PER_PREFIX = 4, 8
 
 
 class Snapshot(NamedTuple):
@@ -63,14 +63,14 @@ class Prefixes:
     A store of one gives its cache up to the next prompt, which will take its place anyway.
     """
 
-    def __init__(self, runner: Runner, most: int) -> None:
+    def __init__(self, runner: Runner, most: int, feature_bytes: int = 0) -> None:
         self._runner, self._most = runner, most
         self._held: list[Prefix] = []
         # What is left of a prefix that was given up: its contents and its snapshots.
         self._given_up: list[tuple[np.ndarray, dict[int, Snapshot]]] = []
         self._features: collections.OrderedDict[int, jax.Array] = collections.OrderedDict()
         self._sizes: dict[int, int] = {}
-        self.feature_bytes = 0
+        self.feature_bytes = feature_bytes
 
     @property
     def bytes(self) -> int:
@@ -156,7 +156,7 @@ class Prefixes:
             del self._held[0]
 
     def _drop_features(self, limit: float) -> None:
-        while sum(self._sizes.values()) > limit:
+        while sum(self._sizes.values()) > limit or len(self._sizes) > _PICTURES_PER_PREFIX * self._most:
             del self._sizes[self._features.popitem(last=False)[0]]
 
 

@@ -78,7 +78,11 @@ class Room:
             shared = runner.of_each_process(np.array((plan.available - plan.weights) >> 20, np.int32))
             self.free = int(shared.min()) << 20 if runner.spans_processes else plan.available - plan.weights
         self.for_prefixes = max(self.free, 0) / _SHARE_FOR_PREFIXES if prefix_bytes is None else prefix_bytes
-        self.for_features = int(min(self.for_prefixes / _SHARE_FOR_FEATURES, _MOST_FEATURE_BYTES))
+        self.for_features = int(min(self.for_prefixes / _SHARE_FOR_FEATURES, _MOST_FEATURE_BYTES)) if plan else 0
+
+    def overrule(self) -> None:
+        """From here on any batch counts as fitting. The store keeps its bound."""
+        self.free = math.inf
 
     def cache_bytes(self, shape: Shape) -> int:
         return _needs(self._holding, shape, 1)[0] if self._holding else 0
