@@ -80,7 +80,8 @@ def test_n_replies_take_one_prefill(hybrid, passes):
 
 def test_a_picture_is_known_by_its_pixels_and_shape_and_encoded_once(hybrid, monkeypatch):
     encoded, encode = [], prefill.encode
-    monkeypatch.setattr(prefill, "encode", lambda *args: encoded.append(1) or encode(*args))
+    monkeypatch.setattr(prefill, "encode", counted := lambda *args: encoded.append(1) or encode(*args))
+    counted.lower = encode.lower
     engine, grey = hybrid.engine(), np.full((64, 128, 3), 99, np.uint8)
     images = [picture(64, 64, 0), picture(64, 64, 1), grey, grey.swapaxes(0, 1)]
     asked = [([*STEM[:start], IMAGE_PAD, *STEM[:30]], image) for start in (1, 1, 5) for image in images]

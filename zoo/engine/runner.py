@@ -56,9 +56,7 @@ class Runner:
     @functools.cached_property
     def prefill_programs(self) -> Programs:
         """Quantised weights are widened inside Triton's products, and a mesh has not been timed without them."""
-        is_plain = (
-            self.mesh is None and mosaic.available(self.dtype) and not formats_in(self.params["decoder"]["blocks"][-1])
-        )
+        is_plain = self.mesh is None and mosaic.available(self.dtype) and not formats_in(self.params["decoder"])
         return WITHOUT_TRITON if is_plain else SHARED_PROGRAMS
 
     def of_first_process(self, values: np.ndarray) -> np.ndarray:
