@@ -78,7 +78,7 @@ def decoder_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
         pairs, counts, np.zeros((BATCH, 16), np.int32), counts, np.zeros((5, BATCH), np.float32), None, []
     )
     history = History(np.zeros((BATCH, 2 * LENGTH + 1), np.int32), counts, counts)
-    operands = whole(mesh, (controls, history, np.zeros(BATCH, bool), None, np.zeros(2, np.int32)))
+    operands = whole(mesh, (controls, history, np.zeros(BATCH, bool), None, np.zeros(3, np.int32)))
     burst = functools.partial(loop.burst, config, loop.Variant(None, None))
     yield f"decode loop, {BATCH} rows", burst, (params, cache, *operands), (1,)
 

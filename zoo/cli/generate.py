@@ -49,6 +49,8 @@ def print_reply(stream: "zoo.Stream", *, stats: bool) -> None:
     reply = stream.reply
     if reply.finish_reason == "length":
         print(f"[cut off after {reply.new_tokens} tokens; see --max-new-tokens]", file=sys.stderr)
+    if stats and reply.drafted_tokens:
+        print(f"[{reply.accepted_tokens} of {reply.drafted_tokens} drafted tokens were right]", file=sys.stderr)
     if stats:
         print(
             f"[{reply.prompt_tokens} prompt tokens in {reply.prefill_seconds:.2f} s, {reply.new_tokens} new tokens "

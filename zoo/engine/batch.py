@@ -9,7 +9,8 @@ import numpy as np
 
 from zoo.compiling import Wait, compile_ahead
 from zoo.engine import loop
-from zoo.engine.grammar import permitted_tokens
+from zoo.engine.drafts import Drafting, drafting_for, look_up
+from zoo.engine.grammar import permitted_along, permitted_tokens
 from zoo.engine.request import Gang, Request
 from zoo.engine.runner import Runner
 from zoo.engine.settings import History
@@ -95,30 +96,32 @@ class Batch:
         coming = [request for request in prefilling.requests if request.capacity <= self.capacity]
         if self.recording or not any(request.budget > 1 for request in coming):
             return []
-        variant, controls, *arguments = self._arguments([*coming, *[None] * len(self.rows)][: len(self.rows)])
+        rows = [*coming, *[None] * len(self.rows)][: len(self.rows)]
+        variant, controls, *arguments = self._arguments(rows, self._drafting(coming))
         cache = prefilling.cache if prefilling.shape == self.shape else self._allocated()
         assert cache is not None
-        return self._runner.compile_burst(variant, cache, controls, *arguments, None, np.zeros(2, np.int32))
+        return self._runner.compile_burst(variant, cache, controls, *arguments, None, np.zeros(3, np.int32))
 
     def advance(self, steps: int, until_ended: int | None = None) -> int:
-        """Up to `steps` tokens for each request, or until so many requests have ended. Returns the steps taken."""
+        """About `steps` tokens for each request, or until so many requests have ended. Returns the steps taken."""
         requests, probe = self.requests, self.recording and self.recording.decode_probe
         room = self.capacity - max(request.held for request in requests)
         left = max(request.budget - len(request.token_ids) for request in requests)
-        steps = min(steps, room, left, loop.longest_burst(probe))
+        guides = [request.guide for request in requests if request.guide]
+        most = min(room, left, loop.longest_burst(probe), *(guide.free_steps for guide in guides if guide.reasoning))
+        steps = min(steps, most, *(guide.free_steps for guide in guides))
         fewest = max(len(requests) - (until_ended or len(requests)), 0) + 1
-        steps = min([steps, *(request.guide.free_steps for request in requests if request.guide)])
         began = time.perf_counter()
         if self._runner.needs_host:
             choices = self._step_by_step(steps, fewest, probe)
         else:
-            variant, *arguments = self._arguments(self.rows)
-            limits = np.array([steps, fewest], np.int32)
+            variant, *arguments = self._arguments(self.rows, self._drafting(requests))
+            limits = np.array([steps, fewest, most], np.int32)
             self.cache, choices = self._runner.burst(variant, self._allocated(), *arguments, probe, limits)
             choices = jax.device_get(choices)
         taken = max(int((choices.token_ids >= 0).any(axis=1).sum()), 1)
         self.step_seconds = (time.perf_counter() - began) / taken
-        self._take(choices, self.step_seconds)
+        self._take(jax.tree.map(lambda leaf: leaf[:taken], choices), self.step_seconds)
         return taken
 
     def _step_by_step(self, steps: int, fewest: int, probe: Any) -> loop.Choice:
@@ -144,7 +147,15 @@ class Batch:
             self.cache = self._runner.empty_cache(*self.shape)
         return self.cache
 
-    def _arguments(self, rows: Sequence[Request | None]) -> tuple[loop.Variant, loop.Controls, History, np.ndarray]:
+    def _drafting(self, requests: Sequence[Request]) -> Drafting | None:
+        """Wrong drafts would be recorded by a probe, and would fetch offloaded experts for nothing."""
+        wanted = all(request.settings.speculate for request in requests)
+        suits = not self.recording and not self._runner.offloads
+        return drafting_for(self._runner.config.decoder, len(self.rows)) if wanted and suits else None
+
+    def _arguments(
+        self, rows: Sequence[Request | None], drafting: Drafting | None = None
+    ) -> tuple[loop.Variant, loop.Controls, History, np.ndarray]:
         size, present = len(rows), {slot: request for slot, request in enumerate(rows) if request is not None}
         token_ids, keys = np.zeros((size, self.capacity + 1), np.int32), np.zeros((size, 2), np.uint32)
         (lengths, prompt_lengths, budgets, top_k), active = np.zeros((4, size), np.int32), np.zeros(size, bool)
@@ -167,13 +178,10 @@ class Batch:
             self._hooks[self.shape] = loop.trace_hook(processor, history, self._vocab)
         hook, hook_arrays = self._hooks[self.shape]
         wanted = [request.settings.logprobs for request in present.values() if request.settings.logprobs is not None]
-        controls = loop.Controls(keys, budgets, ending, top_k, reals, self._masks(rows), hook_arrays)
-        return loop.Variant(max(wanted, default=None), hook), controls, history, active
-
-    def _masks(self, rows: Sequence[Request | None]) -> np.ndarray | None:
-        grammars = [request.guide.grammar for request in rows if request and request.guide]
-        guides = [request.guide if request and request.running else None for request in rows]
-        return permitted_tokens(grammars[0].words, guides) if grammars else None
+        permitted, drafts = _masks(rows, history, drafting)
+        credit = drafting and np.array([request.credit if request else 0 for request in rows], np.float32)
+        controls = loop.Controls(keys, budgets, ending, top_k, reals, permitted, hook_arrays, credit, drafts)
+        return loop.Variant(max(wanted, default=None), hook, drafting), controls, history, active
 
     def _take(self, choices: loop.Choice, step_seconds: float) -> None:
         if choices.recorded:
@@ -181,6 +189,17 @@ class Batch:
         for slot, request in enumerate(self.rows):
             if request is not None:
                 request.take(choices, slot, step_seconds)
+
+
+def _masks(rows: Sequence[Request | None], history: History, drafting: Drafting | None) -> tuple[Any, Any]:
+    """The `permitted` and `drafts` of the controls."""
+    words = next((request.guide.grammar.words for request in rows if request and request.guide), None)
+    if words is None:
+        return None, None
+    guides = [request.guide if request and request.running else None for request in rows]
+    if drafting is None:
+        return permitted_tokens(words, guides)[None], None
+    return permitted_along(words, guides, look_up(history, drafting.count))
 
 
 def _on_host(choices: Sequence[loop.Choice]) -> loop.Choice:

@@ -1,5 +1,6 @@
 """Holding an answer to a JSON schema or to some choices. llguidance says, on the host, which tokens may come next."""
 
+import copy
 import functools
 import importlib.util
 import json
@@ -8,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from zoo.engine.drafts import NO_DRAFT
 from zoo.engine.settings import Settings
 from zoo.errors import InputError
 from zoo.inputs.tokenizer import REASONING_MARKERS, Tokenizer
@@ -96,6 +98,15 @@ class Guide:
         return self._phase == "reasoning"
 
     @property
+    def answering(self) -> bool:
+        return self._phase == "answer"
+
+    def fork(self) -> "Guide":
+        other = copy.copy(self)
+        other.matcher = self.matcher.deep_copy()
+        return other
+
+    @property
     def free_steps(self) -> int:
         """How many tokens one mask holds for, given that the loop pauses a row at the end of its reasoning."""
         return max(self._thoughts_left, 1) if self._phase == "reasoning" else 1
@@ -136,6 +147,28 @@ def permitted_tokens(words: int, guides: Sequence[Guide | None]) -> np.ndarray:
     for index, guide in present:
         guide.amend(masks[index].view(np.uint32))
     return masks.view(np.uint32)
+
+
+def permitted_along(words: int, guides: Sequence[Guide | None], drafts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Masks [1 + count, rows, words] for before and after each of the drafts [rows, count], and the drafts to use.
+
+    A token that the grammar forces takes its draft's place, and drafts end at one that it forbids.
+    """
+    drafts, guides = np.array(drafts), [guide and guide.fork() for guide in guides]
+    masks = [permitted_tokens(words, guides)]
+    for column in range(drafts.shape[1]):
+        for row, guide in enumerate(guides):
+            if guide is None or guide.reasoning:
+                continue
+            permitted = np.unpackbits(masks[-1][row].view(np.uint8), bitorder="little") * guide.answering
+            draft = int(drafts[row, column])
+            token = int(permitted.argmax()) if np.count_nonzero(permitted) == 1 else draft
+            if token == NO_DRAFT or not permitted[token] or guide.push(token):
+                token, guides[row] = NO_DRAFT, None
+            drafts[row, column + 1 :] = drafts[row, column + 1 :] if token == draft != NO_DRAFT else NO_DRAFT
+            drafts[row, column] = token
+        masks.append(permitted_tokens(words, guides))
+    return np.stack(masks), drafts
 
 
 def _may_reason(grammar: Grammar, prompt_ids: Sequence[int]) -> bool:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from zoo.configs.model import ModelConfig
+from zoo.engine.drafts import ALLOWANCE, NO_DRAFT, Drafting, look_up
 from zoo.engine.sampling import penalize, sample
 from zoo.engine.settings import History, LogitsProcessor
 from zoo.errors import InputError
@@ -16,7 +17,7 @@ from zoo.layers.weights import Params
 from zoo.models.cache import Cache, kept_in_place, laid_out_cache
 from zoo.models.computation import Computation, trace
 from zoo.models.probe import Probe, Recorded
-from zoo.steps.tokens import probed_decode_step
+from zoo.steps.tokens import probed_decode_step, tentative_step
 
 # Starting a burst takes as long as several steps on a GPU. What a probe records of each step can be large.
 _LONGEST_BURST, _LONGEST_PROBED_BURST = 256, 64
@@ -30,8 +31,10 @@ class Controls(NamedTuple):
     ending: Any  # [batch, n]: the tokens that end a row, or pause it until the host has looked, and then -1
     top_k: Any
     reals: Any  # [5, batch]: temperature, top-p, min-p, repetition penalty, presence penalty
-    permitted: Any  # [batch, vocab / 32]: one bit for each token that a grammar allows, or None
+    permitted: Any  # [1 + drafts, batch, vocab / 32]: a bit for each token that a grammar allows there, or None
     hook_arrays: list[jax.Array]
+    credit: Any = None  # how many plain steps' time may yet be lost on drafts
+    drafts: Any = None  # [batch, drafts]: those that `permitted` goes along
 
 
 class Variant(NamedTuple):
@@ -39,6 +42,7 @@ class Variant(NamedTuple):
 
     logprobs: int | None
     hook: Computation | None
+    drafting: Drafting | None = None
 
 
 class Rows(NamedTuple):
@@ -51,16 +55,38 @@ class Rows(NamedTuple):
     active: jax.Array  # [batch]
 
 
+class Tally(NamedTuple):
+    """What drafting did for one token of each row: [batch]."""
+
+    drafted: Any  # how many drafts the round had, if this is its first token
+    accepted: Any  # whether the token is its draft
+    credit: Any  # gained or lost
+
+
 class Choice(NamedTuple):
     """One token for each row, all beginning [batch]. Log-probabilities are the model's, before any setting."""
 
-    token_ids: jax.Array  # -1 for a row that had already ended
+    token_ids: jax.Array  # -1 for a row that had ended, or whose draft was wrong
     finite: jax.Array  # whether the model's logits were
     allowed: jax.Array  # whether the processor left the token a real score
     logprobs: jax.Array | None
     top_ids: jax.Array | None  # [batch, alternatives]
     top_logprobs: jax.Array | None
     recorded: Recorded | None = None  # [batch, 1, ...], of the token before
+    tally: Tally | None = None
+
+
+class _Progress(NamedTuple):
+    step: jax.Array
+    rows: Rows
+    choices: Choice  # [longest burst, batch, ...]
+    credit: Any
+    drafts: Any
+
+    def after(self, rows: Rows, choice: Choice) -> "_Progress":
+        choices = jax.tree.map(lambda many, one: many.at[self.step].set(one), self.choices, choice)
+        credit = choice.tally and self.credit + choice.tally.credit
+        return _Progress(self.step + 1, rows, choices, credit, self.drafts)
 
 
 def longest_burst(probe: Probe | None) -> int:
@@ -99,15 +125,15 @@ def begin(vocab: int, history: History, active: jax.Array) -> Rows:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def choose(variant: Variant, controls: Controls, rows: Rows, raw: jax.Array) -> tuple[Rows, Choice]:
-    """The next token of each row, from the model's logits [batch, vocab]."""
+def choose(variant: Variant, controls: Controls, rows: Rows, raw: jax.Array, accepted: Any = 0) -> tuple[Rows, Choice]:
+    """The next token of each active row, from the model's logits [batch, vocab] after so many `accepted` drafts."""
     history, each_row = rows.history, jnp.arange(len(raw))
     temperature, top_p, min_p, repetition, presence = controls.reals
     logits = penalize(raw, rows.in_prompt, rows.in_reply, repetition[:, None], presence[:, None])
     if variant.hook is not None:
         logits = variant.hook(controls.hook_arrays, logits, history)
     if controls.permitted is not None:
-        bits = controls.permitted[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+        bits = controls.permitted[accepted][:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
         logits = jnp.where(bits.reshape(len(raw), -1)[:, : raw.shape[-1]], logits, -jnp.inf)
     generated = history.lengths - history.prompt_lengths
     keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(controls.keys, impl="threefry2x32"), generated)
@@ -120,11 +146,17 @@ def choose(variant: Variant, controls: Controls, rows: Rows, raw: jax.Array) -> 
         logprobs = jax.nn.log_softmax(raw)
         top_logprobs, top_ids = lax.top_k(logprobs, min(variant.logprobs, raw.shape[-1]))
         choice = choice._replace(logprobs=logprobs[each_row, tokens], top_ids=top_ids, top_logprobs=top_logprobs)
-    token_ids = history.token_ids.at[each_row, history.lengths].set(tokens, mode="drop")
+    token_ids = history.token_ids.at[each_row, history.lengths].set(tokens * rows.active, mode="drop")
     ends = (controls.ending == tokens[:, None]).any(axis=1) | (generated + 1 >= controls.budgets)
     history = History(token_ids, history.lengths + rows.active, history.prompt_lengths)
     in_reply = rows.in_reply.at[each_row, tokens].max(rows.active)
-    rows = Rows(history, tokens, rows.in_prompt, in_reply, rows.active & finite & allowed & ~ends)
+    rows = Rows(
+        history,
+        jnp.where(rows.active, tokens, rows.latest),
+        rows.in_prompt,
+        in_reply,
+        rows.active & finite & allowed & ~ends,
+    )
     # Whole on every device, because each process reads them.
     return laid_out((rows, choice), mesh_of(raw))
 
@@ -140,30 +172,80 @@ def burst(
     probe: Probe | None,
     limits: jax.Array,
 ) -> tuple[Cache, Choice]:
-    """`limits` [2] are the most steps, and the fewest active rows to go on for.
+    """`limits` [3] are the steps to take, the fewest active rows to go on for, and the steps that drafts may reach.
 
     Choices are [longest burst, batch, ...], with -1 for unused ids.
     """
-    State = tuple[jax.Array, Cache, Rows, Choice]
+    State = tuple[Cache, _Progress]
 
     def unfinished(state: State) -> jax.Array:
-        step, _, rows, _ = state
-        return (step < limits[0]) & (rows.active.sum() >= limits[1])
+        return (state[1].step < limits[0]) & (state[1].rows.active.sum() >= limits[1])
 
-    def advance(state: State) -> State:
-        step, cache, rows, choices = state
-        cache = kept_in_place(cache)
-        logits, cache, recorded = probed_decode_step(config, params, cache, rows.latest, rows.active, probe)
-        cache = kept_in_place(cache)
-        rows, choice = choose(variant, controls, rows, logits)
-        choice = choice._replace(recorded=recorded or None)
-        return step + 1, cache, rows, jax.tree.map(lambda many, one: many.at[step].set(one), choices, choice)
+    def worth_a_round(state: State) -> jax.Array:
+        _, (_, rows, _, credit, drafts) = state
+        return jnp.any(rows.active & (drafts[:, 0] != NO_DRAFT)) & jnp.all(~rows.active | (credit > 0))
+
+    def with_drafts(progress: _Progress) -> _Progress:
+        return progress._replace(drafts=variant.drafting and look_up(progress.rows.history, variant.drafting.count))
+
+    def step(state: State) -> State:
+        cache, progress = state
+        latest, active = progress.rows.latest, progress.rows.active
+        logits, cache, recorded = probed_decode_step(config, params, kept_in_place(cache), latest, active, probe)
+        rows, choice = choose(variant, controls, progress.rows, logits)
+        choice = choice._replace(recorded=recorded or None, tally=variant.drafting and Tally(0, False, ALLOWANCE))
+        return kept_in_place(cache), with_drafts(progress.after(rows, choice))
+
+    def drafted_round(state: State) -> State:
+        cache, progress = _round(config, variant, params, kept_in_place(state[0]), controls, state[1], limits[2])
+        return kept_in_place(cache), with_drafts(progress)
+
+    def steps_and_rounds(state: State) -> State:
+        # Loops, since a conditional would copy the cache.
+        state = lax.while_loop(lambda state: unfinished(state) & ~worth_a_round(state), step, state)
+        return lax.while_loop(lambda state: unfinished(state) & worth_a_round(state), drafted_round, state)
 
     rows = begin(config.decoder.vocab_size, history, active)
     _, one = choose.eval_shape(variant, controls, rows, jax.ShapeDtypeStruct(rows.in_reply.shape, jnp.float32))
     if any(site.wanted for site in (probe or {}).values()):
         one_step = functools.partial(probed_decode_step, config, params, cache, rows.latest, rows.active)
         one = one._replace(recorded=jax.eval_shape(one_step, probe)[2])
+    one = one._replace(tally=variant.drafting and Tally(rows.latest, active, controls.credit))
     blank = jax.tree.map(lambda leaf: jnp.full((longest_burst(probe), *leaf.shape), -1).astype(leaf.dtype), one)
-    _, cache, _, choices = lax.while_loop(unfinished, advance, (jnp.int32(0), cache, rows, blank))
-    return laid_out_cache(config.decoder, cache, mesh_of(params)), laid_out(choices, mesh_of(params))
+    progress = _Progress(jnp.int32(0), rows, blank, controls.credit, controls.drafts)
+    progress = with_drafts(progress) if controls.drafts is None else progress
+    cache, progress = lax.while_loop(unfinished, steps_and_rounds if variant.drafting else step, (cache, progress))
+    return laid_out_cache(config.decoder, cache, mesh_of(params)), laid_out(progress.choices, mesh_of(params))
+
+
+def _round(
+    config: ModelConfig,
+    variant: Variant,
+    params: Params,
+    cache: Cache,
+    controls: Controls,
+    start: _Progress,
+    last_step: jax.Array,
+) -> tuple[Cache, _Progress]:
+    """One pass over each row's latest token and its drafts, and then a step for each token that plain decoding takes.
+
+    A row goes on while the token that it draws is its draft, so drafts never change what it draws.
+    """
+    assert variant.drafting is not None
+    count, cost = variant.drafting
+    checked = start.rows.active[:, None] & (start.drafts != NO_DRAFT) & (start.step + 1 + jnp.arange(count) < last_step)
+    drafted, token_ids = checked.sum(axis=1, dtype=jnp.int32), jnp.where(checked, start.drafts, 0)
+    token_ids = jnp.column_stack([start.rows.latest, token_ids])
+    logits, commit = tentative_step(config, params, cache, token_ids, start.rows.active + drafted)
+
+    def judge(state: tuple[_Progress, jax.Array]) -> tuple[_Progress, jax.Array]:
+        progress, going = state
+        column = progress.step - start.step
+        rows, choice = choose(variant, controls, progress.rows._replace(active=going), logits[:, column], column)
+        right = going & (column < drafted) & (choice.token_ids == jnp.take(start.drafts, column, 1, mode="clip"))
+        rows = rows._replace(active=jnp.where(going, rows.active, progress.rows.active))
+        tally = Tally(drafted * (column == 0), right, going * (1 - jnp.float32(cost) * (column == 0)))
+        return progress.after(rows, choice._replace(tally=tally)), right & rows.active
+
+    progress, _ = lax.while_loop(lambda state: state[1].any(), judge, (start, start.rows.active))
+    return commit(progress.rows.history.lengths - start.rows.history.lengths), progress

@@ -37,10 +37,17 @@ class Reply:
     media: tuple[SeenMedia, ...] = ()
     recorded: dict[str, Any] = dataclasses.field(default_factory=dict)
     compile_seconds: float = 0.0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     @property
     def new_tokens(self) -> int:
         return len(self.token_ids)
+
+    @property
+    def acceptance(self) -> float | None:
+        """The share of the drafted tokens that were right, if `speculate` drafted any."""
+        return self.accepted_tokens / self.drafted_tokens if self.drafted_tokens else None
 
     @property
     def prefill_tokens_per_second(self) -> float:
@@ -69,6 +76,7 @@ class Reply:
             "tokens": f"{self.prompt_tokens:,} in the prompt{cached}, and {self.new_tokens:,} new{speed}",
             "cut off": "at the token limit" if self.finish_reason == "length" else None,
             "compiling": f"{self.compile_seconds:.0f} s" if self.compile_seconds >= 1 else None,
+            "drafts": f"{self.accepted_tokens:,} of {self.drafted_tokens:,} right" if self.drafted_tokens else None,
             "recorded": ", ".join(self.recorded),
         }
         return card(self.text or f"No text; the token ids are {reprlib.repr(self.token_ids)}", facts)

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from zoo.engine.drafts import FIRST_CREDIT
 from zoo.engine.grammar import Guide, grammar_for
-from zoo.engine.loop import Choice
+from zoo.engine.loop import Choice, Tally
 from zoo.engine.reply import FinishReason, Reply
 from zoo.engine.runner import Runner
 from zoo.engine.settings import Settings
@@ -78,6 +79,7 @@ class Request:
         self.stem_length = 0
         self.gang: Gang | None = None
         self.guide: Guide | None = None
+        self.credit, self._drafted, self._accepted = FIRST_CREDIT, 0, 0
         self._dtype = runner.dtype
         self._finish_reason: FinishReason | None = None
         self._logprobs: list[float] = []
@@ -120,6 +122,8 @@ class Request:
             top_logprobs=self._top_logprobs if wanted else None,
             media=self.prompt.media,
             recorded=self.recorded,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._accepted,
             **self.seconds,
         )
 
@@ -173,16 +177,19 @@ class Request:
     def take(self, choices: Choice, index: int, step_seconds: float) -> None:
         """Adds column `index` of choices [steps, batch]. Whatever follows a stop string is dropped."""
         for step, token in enumerate(choices.token_ids[:, index].tolist()):
-            if token < 0 or not self.running:
+            if not self.running:
                 break
+            self.seconds["decode_seconds"] += step_seconds
+            if token < 0:
+                continue
             if not choices.finite[step, index]:
                 self.error = non_finite("logits", self._dtype)
             elif not choices.allowed[step, index]:
                 among = f" that {self.guide.grammar.option} allows" if self.guide else ""
                 self.error = InputError(f"logits_processor returned NaN or +inf, or ruled out every token{among}")
             else:
-                self.seconds["decode_seconds"] += step_seconds
                 self._note_logprobs(choices, step, index)
+                self._note_drafts(choices.tally, step, index)
                 self._add(token)
 
     def close(self) -> None:
@@ -197,6 +204,12 @@ class Request:
             self._logprobs.append(float(choices.logprobs[step, index]))
             ids, scores = (top[step, index, :wanted].tolist() for top in (choices.top_ids, choices.top_logprobs))
             self._top_logprobs.append(dict(zip(ids, scores, strict=True)))
+
+    def _note_drafts(self, tally: Tally | None, step: int, index: int) -> None:
+        if tally is not None:
+            self._drafted += int(tally.drafted[step, index])
+            self._accepted += int(tally.accepted[step, index])
+            self.credit += float(tally.credit[step, index])
 
     def _add(self, token: int) -> None:
         self.token_ids.append(token)

@@ -48,6 +48,10 @@ class Runner:
         """Each process must then make the same calls, so no clock and no entropy of its own may steer it."""
         return self.mesh is not None and self.mesh.is_multi_process
 
+    @property
+    def offloads(self) -> bool:
+        return bool(self._offloaded)
+
     @functools.cached_property
     def needs_host(self) -> bool:
         """Whether the host has a part in every step, so that there can be no burst."""

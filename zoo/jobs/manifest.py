@@ -71,7 +71,8 @@ class Manifest:
 def describe_settings(settings: Settings, rendering: PromptOptions, system: str | None, vocab: int) -> dict[str, Any]:
     """Only what differs from the built-in defaults, so that an option added later leaves older outputs valid."""
     values: dict[str, Any] = {} if system is None else {"system": system}
-    for given in (settings, rendering):
+    # Drafts change no record.
+    for given in (dataclasses.replace(settings, speculate=False), rendering):
         neutral = vars(type(given)())
         for name, value in vars(given).items():
             if name in ("image_options", "video_options"):

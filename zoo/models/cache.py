@@ -193,11 +193,15 @@ def _token_axes(mixer: MixerConfig) -> tuple[TokenAxis | None, ...]:
     return tuple(axes)
 
 
+def reversible_tokens(mixer: MixerConfig) -> int:
+    """How many tokens its state can hold, and still be taken back to any of them."""
+    return min((axis.most if axis else 0 for axis in _token_axes(mixer)), default=_UNLIMITED)
+
+
 @functools.lru_cache(maxsize=64)
 def reversible_length(config: DecoderConfig) -> int:
-    """How many tokens a cache can hold, and still be taken back to any of them."""
-    axes = (axis for block in config.blocks for axis in _token_axes(block.mixer))
-    return min((axis.most if axis else 0 for axis in axes), default=_UNLIMITED)
+    """The same of a whole cache."""
+    return min(reversible_tokens(block.mixer) for block in config.blocks)
 
 
 def state_layout(mixer: MixerConfig, state: State, mesh: AnyMesh) -> Any:

@@ -29,7 +29,7 @@ from zoo.layers.router import Routing
 from zoo.layers.span import Span, real_first
 from zoo.layers.taps import NO_TAP
 from zoo.layers.weights import Layer, Params, bind, held_dtype
-from zoo.models.cache import Cache, laid_out_state
+from zoo.models.cache import Cache, laid_out_state, reversible_tokens
 from zoo.models.offloaded import BorrowedExperts, OffloadedExperts, experts_of, offloaded_experts, with_experts
 from zoo.models.probe import TOWER_VALUES, Probe, ProbeTap, Recorded, part
 from zoo.models.programs import SHARED_PROGRAMS, Programs
@@ -153,6 +153,29 @@ def forward(
     hidden, recorded = programs.jit(_finish, static=(0,))(config.norm, params["norm"], x, span, places, last)
     recorded |= tap.recorded
     return Forward(hidden, bookkeeping and dataclasses.replace(bookkeeping, layers=tuple(states)), recorded)
+
+
+def taken_back(
+    config: DecoderConfig,
+    params: Params,
+    layer_inputs: Sequence[jax.Array],
+    positions: jax.Array,
+    kept: jax.Array,
+    before: Cache,
+    after: Cache,
+) -> Cache:
+    """The cache of a pass that went from `before` to `after`, had only its leading `kept` [batch, length] been real.
+
+    A state that may forget is made again from its layer's input. In one program with the pass, the compiler shares the
+    layer's projections and drops the rest of it.
+    """
+    _, span, _, cache = _begin(config, (layer_inputs[0], ()), positions, kept, before)
+    assert cache is not None
+    run_block, states = SHARED_PROGRAMS.jit(_apply_block, static=(0, 1)), list(after.layers)
+    for index, (block, x) in enumerate(zip(config.blocks, layer_inputs, strict=True)):
+        if reversible_tokens(block.mixer) <= before.capacity:
+            states[index] = run_block(block, config.norm, params["blocks"][index], x, span, before.layers[index], {})[1]
+    return dataclasses.replace(cache, layers=tuple(states))
 
 
 def compile_forward(config: DecoderConfig, params: Params, cache: Cache, length: int, programs: Programs) -> list[Wait]:

@@ -31,7 +31,10 @@ class Change:
 
 
 class Site(NamedTuple):
-    """What happens to one value of one layer. `wanted` has the positions [batch, n] to record under each name."""
+    """What happens to one value of one layer.
+
+    `wanted` has the positions [batch, n] to record under each name, or None for the value just as the pass has it.
+    """
 
     changes: tuple[Change, ...]
     wanted: dict[str, Any]
@@ -116,7 +119,10 @@ def _visit(
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     for change in site.changes:
         value = _changed(change, value, starts, counts)
-    return value, {label: _picked(value, wanted - starts[:, None], counts) for label, wanted in site.wanted.items()}
+    return value, {
+        label: value if wanted is None else _picked(value, wanted - starts[:, None], counts)
+        for label, wanted in site.wanted.items()
+    }
 
 
 def _changed(change: Change, value: jax.Array, starts: jax.Array, counts: jax.Array) -> jax.Array:

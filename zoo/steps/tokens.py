@@ -19,7 +19,7 @@ from zoo.layers.weights import Params
 from zoo.models import decoder
 from zoo.models.cache import Cache
 from zoo.models.offloaded import offloaded_experts
-from zoo.models.probe import Probe, Recorded, at_positions, joined
+from zoo.models.probe import Probe, Recorded, Site, at_positions, joined
 from zoo.models.programs import SHARED_PROGRAMS, Programs
 
 
@@ -133,6 +133,30 @@ def _step_to_hidden(
     )
     assert result.cache is not None
     return result.hidden[:, 0], result.cache, result.recorded
+
+
+def tentative_step(
+    config: ModelConfig, params: Params, cache: Cache, token_ids: jax.Array, counts: jax.Array
+) -> tuple[jax.Array, Callable[[jax.Array], Cache]]:
+    """Logits [batch, length, vocab] after each of the first `counts` [batch] of these tokens [batch, length].
+
+    The function gives the cache with as many of them appended as it is told [batch].
+    """
+    model, columns = (config.decoder, params["decoder"]), jnp.arange(token_ids.shape[1])
+    positions = jnp.broadcast_to(cache.next_positions[:, None] + columns, (3, *token_ids.shape))
+    inputs = [("embeddings", 0), *(("hidden", layer) for layer in range(len(cache.layers) - 1))]
+    probe = {key: Site((), {key[0]: None}) for key in inputs}
+    embeddings = decoder.embed(*model, token_ids)
+    hidden, after, recorded = decoder.forward(
+        *model, embeddings, positions, columns < counts[:, None], cache, probe=probe
+    )
+
+    def commit(kept: jax.Array) -> Cache:
+        assert after is not None
+        layer_inputs = [recorded[key] for key in inputs]
+        return decoder.taken_back(*model, layer_inputs, positions, columns < kept[:, None], cache, after)
+
+    return decoder.head(*model, hidden), commit
 
 
 def run_decode_step(
