@@ -19,6 +19,7 @@ import zoo
 from zoo.checkpoint.write import write_checkpoint
 
 COMMIT = "c0ffee" + "0" * 34
+UNLISTED = "decaf" + "0" * 35
 REFUSALS = {"gated": (401, "GatedRepo"), "absent": (404, "RepoNotFound"), "v9": (404, "RevisionNotFound")}
 EVALUATE = """
 import sys, time, zoo
@@ -42,11 +43,14 @@ def hub(folder, send=lambda stream, content: stream.write(content)):
             steps = self.path.partition("?")[0].split("/")
             if refusal := next((REFUSALS[step] for step in steps if step in REFUSALS), None):
                 return self.reply(refusal[0], b"{}", {"X-Error-Code": refusal[1]})
+            if "tree" in steps and UNLISTED in steps:
+                return self.reply(404, b"{}")
             if "tree" in steps:
                 entries = [{"type": "file", "path": n, "size": len(c), "oid": digest(c)} for n, c in files.items()]
                 return self.reply(200, json.dumps(entries).encode())
             if steps[1] == "api":
-                model = {"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+                commit = UNLISTED if "mirrored" in steps else COMMIT
+                model = {"id": "a/b", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
                 return self.reply(200, json.dumps(model).encode())
             if (content := files.get(steps[-1])) is None:
                 return self.reply(404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
@@ -148,6 +152,12 @@ def test_loading_refusals_and_the_cache_when_the_hub_is_down(hybrid_folder, tmp_
     assert "a/b has no revision 'v9'" in revision
     cached, unreachable = outcomes(closed_address(), tmp_path, calls[0], "zoo.load('a/other')")
     assert cached == loaded and "cannot fetch a/other from the hub" in unreachable
+
+
+def test_a_mirror_whose_index_is_ahead_of_its_files(hybrid_folder, tmp_path):
+    with hub(hybrid_folder) as (address, _):
+        online = outcomes(address, tmp_path, "zoo.load('a/mirrored')")
+    assert online == outcomes(closed_address(), tmp_path, "zoo.load('a/mirrored')") == [repr(zoo.load(hybrid_folder))]
 
 
 def test_choose_passes_over_a_download_that_the_disk_cannot_hold(hybrid_folder, tmp_path):

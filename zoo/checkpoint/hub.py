@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import re
 import threading
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
@@ -11,6 +12,7 @@ from zoo.errors import CheckpointError
 
 # After Ctrl-C, how long downloads get to remove their partial files.
 _GRACE_SECONDS = 3.0
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def download(repository: str, revision: str | None, subfolder: str, patterns: Collection[str]) -> Path:
@@ -45,6 +47,17 @@ def download(repository: str, revision: str | None, subfolder: str, patterns: Co
     finally:
         abandoned.set()
         concurrent.futures.wait([snapshot], _GRACE_SECONDS)
+
+
+def served_commit(repository: str, revision: str | None) -> str | None:
+    """The commit that the revision's files come from. A mirror's index may name a later one, which it cannot list."""
+    from huggingface_hub import file_exists, hf_hub_download
+
+    # `download` meets any failure again, and explains it. Asking first fails at once where fetching would retry.
+    with contextlib.suppress(Exception):
+        if not _COMMIT.fullmatch(revision or "") and file_exists(repository, "config.json", revision=revision):
+            return Path(hf_hub_download(repository, "config.json", revision=revision)).parent.name
+    return revision
 
 
 def cached_snapshot(repository: str, revision: str | None) -> Path | None:

@@ -93,7 +93,7 @@ def open_source(
     elif local.exists():
         raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the safetensors weights")
     elif isinstance(model, str) and _HUB_ID.fullmatch(name):
-        snapshot = _snapshot(name, revision, subfolder, files, text_only)
+        snapshot = _snapshot(name, hub.served_commit(name, revision), subfolder, files, text_only)
         source = Source(name, snapshot / subfolder, name, snapshot.name, subfolder)
     else:
         raise CheckpointError(f"{name} is neither a folder nor a hub id such as Qwen/Qwen3.5-0.8B")
@@ -163,7 +163,8 @@ def open_file(model: object, *, revision: str | None = None, subfolder: str | No
     if not on_hub:
         return local.absolute()
     beside = str(PurePosixPath(on_hub[2]).with_name("config.json"))
-    file = hub.download(on_hub[1], revision, "", [glob.escape(on_hub[2]), beside]) / on_hub[2]
+    commit = hub.served_commit(on_hub[1], revision)
+    file = hub.download(on_hub[1], commit, "", [glob.escape(on_hub[2]), beside]) / on_hub[2]
     if not file.is_file():
         raise CheckpointError(f"{on_hub[1]} has no file {on_hub[2]}")
     return file
