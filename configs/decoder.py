@@ -202,6 +202,11 @@ class DecoderConfig:
         return list(self.routed_layers.values())
 
     @property
+    def mixers(self) -> tuple[MixerConfig, ...]:
+        """One for each state in a cache."""
+        return tuple(block.mixer for block in self.blocks)
+
+    @property
     def head_rows(self) -> int:
         return self.vocab_size if self.head_token_ids is None else len(self.head_token_ids)
 
@@ -229,3 +234,15 @@ class DecoderConfig:
                 raise ConfigError(
                     f"the rotary width {self.rope.dim} must be even and that of the shared key, {block.mixer.rope_dim}"
                 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WithDraftHead(DecoderConfig):
+    """As an engine runs a decoder that drafts with its multi-token head, whose one layer is `draft_block`."""
+
+    draft_block: BlockConfig
+
+    @property
+    def mixers(self) -> tuple[MixerConfig, ...]:
+        """The head also keeps the last token's hidden state, as a convolution of two taps keeps its last input."""
+        return *super().mixers, self.draft_block.mixer, GatedConvConfig(self.width, 2)

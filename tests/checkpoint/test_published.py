@@ -89,6 +89,13 @@ def test_a_random_model_is_saved_under_the_published_names(name):
     }
 
 
+@pytest.mark.parametrize("name", ["qwen3.5-9b", "qwen3.6-35b-a3b"])
+def test_the_draft_head_takes_every_published_tensor_of_its_own(name):
+    config, index = published_config(name), json.loads(published_files(name)["model.safetensors.index.json"])
+    listing = dict.fromkeys(tensor for tensor in index["weight_map"] if tensor.startswith("mtp."))
+    assert family_of(config).draft_head(config.decoder, listing)[1].problems(listing) == []
+
+
 def test_the_qwen2_decoder_against_the_one_inside_qwen2_5_vl():
     files = published_files("qwen2.5-vl-7b-instruct")
     values = {k: v for k, v in json.loads(files["config.json"]).items() if k not in ("vision_config", "rope_scaling")}

@@ -50,7 +50,7 @@ def oracle(monkeypatch):
     for module in ("loop", "batch"):
         monkeypatch.setattr(f"zoo.engine.{module}.look_up", ask)
     # Free rounds never back off, and are a program of their own, which no other test will be handed.
-    monkeypatch.setattr("zoo.engine.batch.drafting_for", lambda config, rows: Drafting(3, 0.0))
+    monkeypatch.setattr("zoo.engine.batch.drafting_for", lambda config, rows, by_head: Drafting(3, 0.0))
     ORACLE.__init__()
     return ORACLE
 
@@ -135,7 +135,7 @@ def test_drafts_come_from_the_longest_and_then_the_latest_match():
 def test_wrong_drafts_back_off_and_right_ones_go_on(dense):
     # In the first script every pair has come before, and was followed by something else.
     misleading = [token for third in range(3, 100) for token in (1, 2, third)]
-    count, cost = drafts.drafting_for(dense.config.decoder, 1)
+    count, cost, _ = drafts.drafting_for(dense.config.decoder, 1)
     wrong, right = (
         dense.generate([7], logits_processor=saying(*script), speculate="ngram", max_new_tokens=290, ignore_eos=True)
         for script in (misleading, [*range(20)] * 15)

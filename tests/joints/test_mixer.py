@@ -13,6 +13,7 @@ from flax import nnx
 import zoo
 from tests.support.compare import assert_close
 from tests.support.devices import on_devices
+from tests.support.engine import assert_drafts_change_nothing
 from tests.support.tiny import VOCAB, token_ids
 from tests.support.tokenizer import write_tokenizer
 from tests.support.training import chat
@@ -105,6 +106,10 @@ def test_generating_a_job_and_a_later_turn(model):
     second = talk.send("Two")
     assert second.cached_tokens > 0
     assert_close(second.logprobs, model.generate(talk.messages[:-1], **options).logprobs)
+
+
+def test_wrong_drafts_are_taken_back(model):
+    assert_drafts_change_nothing(model)
 
 
 def test_probing(model):

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 
 import zoo
 from tests.support.compare import assert_close, relative_error
+from tests.support.engine import assert_drafts_change_nothing
 from tests.support.tiny import picture, token_ids, widened
 from tests.support.tokenizer import IMAGE_PAD, VIDEO_PAD, VISION_END, VISION_START
 from zoo.configs.presets import PRESETS
@@ -294,6 +295,10 @@ def test_gradients_equal_the_reference(text_only):
 def test_int8_in_latent_attention_and_kda(seeing):
     model = two_layers(seeing.folder, quantize="int8")
     assert_close(model.logits(IDS[:, :9]), widened(model).logits(IDS[:, :9]))
+
+
+def test_wrong_drafts_are_taken_back(seeing):
+    assert_drafts_change_nothing(seeing.model)
 
 
 def test_bfloat16(seeing):

@@ -5,6 +5,7 @@ import pytest
 
 import zoo
 from tests.support.compare import assert_close, relative_error
+from tests.support.engine import assert_drafts_change_nothing
 from tests.support.tiny import token_ids
 
 torch = pytest.importorskip("torch")
@@ -35,6 +36,10 @@ def test_logits_and_greedy_tokens_as_compiled_for_users(saved, name):
     assert_close(model.logits(ids), peer(input_ids=torch.tensor(ids).long()).logits.numpy())
     expected = reference.greedy(peer, 8, input_ids=torch.tensor(ids).long())
     assert model.generate(ids[0], max_new_tokens=8, ignore_eos=True).token_ids == expected
+
+
+def test_wrong_drafts_are_taken_back_from_a_convolution(saved):
+    assert_drafts_change_nothing(saved("lfm2_moe").model)
 
 
 def test_repetition_penalty(saved):

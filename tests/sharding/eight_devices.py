@@ -18,6 +18,7 @@ from benchmarks.demo_accuracy import Quiz
 from tests.support.compare import assert_close, compilations
 from tests.support.fp8 import raw_tensors, write_fp8
 from tests.support.sharded import CONFIG, EXPERTS
+from tests.support.stored import with_draft_head
 from tests.support.tiny import DENSE, picture, token_ids, write_checkpoint
 from tests.support.training import chat, stirred
 from zoo.configs.decoder import BlockConfig, KdaConfig, LatentAttentionConfig, MlpConfig
@@ -61,6 +62,13 @@ def test_logits_and_tokens_equal_one_device(on, mesh):
     with compilations() as compiled:
         replies(on(mesh))
     assert not compiled
+
+
+def test_drafts_of_the_head_on_a_mesh(on, folder, tmp_path):
+    model = zoo.load(with_draft_head(folder, tmp_path / "model"), mesh=MESHES[0])
+    found = model.generate_batch(PROMPTS, max_new_tokens=7, temperature=0.8, seed=3, ignore_eos=True, speculate="mtp")
+    assert [reply.token_ids for reply in found] == replies(on("single"))[0]
+    assert all(reply.drafted_tokens for reply in found)
 
 
 def test_a_job_equals_one_device_and_compiles_one_loop(on):

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from tests.support.script import saying
 from zoo.engine import room
 
 
@@ -29,3 +30,12 @@ def assert_same_reply(reply, expected):
         np.testing.assert_allclose(reply.logprobs, expected.logprobs[:count], rtol=1e-4, atol=1e-5)
     if reply.finish_reason != "cancelled":
         assert (reply.text, reply.finish_reason) == (expected.text, expected.finish_reason)
+
+
+def assert_drafts_change_nothing(model):
+    """The script repeats itself with changes, so rounds are partly right. The log-probabilities show the state."""
+    script = [*range(1, 9), *range(1, 7), 20, *range(1, 7), 21, 3, 4, 5, 22, 23]
+    options = {"logits_processor": saying(*script), "max_new_tokens": len(script), "logprobs": True, "ignore_eos": True}
+    reply = model.generate([30, 31, 32], speculate="ngram", **options)
+    assert_same_reply(reply, model.generate([30, 31, 32], **options))
+    assert 0 < reply.acceptance < 1

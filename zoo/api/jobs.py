@@ -73,7 +73,7 @@ def _answerer(
     if settings.probed:
         raise InputError("a job cannot record or edit values; generate_batch can")
     processor = JobProcessor(**vars(model.processor), files=MediaFiles(os.fspath(media_root), allow_urls))
-    engine = model._engine(planned=True, slots=None if slots is None else whole_number("slots", slots))
+    engine = model._engine(options, planned=True, slots=None if slots is None else whole_number("slots", slots))
     if slots is not None:
         engine.room.overrule()
     if engine.room.spare([(1, 1)]) < 0:

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from zoo.api import jobs
+from zoo.api.drafting import with_draft_head
 from zoo.api.jobs import Location
 from zoo.api.saving import origin_of, savable_params, weight_layouts
 from zoo.api.summaries import model_card, weight_totals
@@ -126,11 +127,11 @@ class Model:
 
     def generate(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Reply:
         """Reply to a string, a list of messages or token ids. The options are `Settings` and `PromptOptions`."""
-        return self._engine().generate(prompt, images=images, videos=videos, **options)
+        return self._engine(options).generate(prompt, images=images, videos=videos, **options)
 
     def stream(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Stream:
         """As `generate`, yielding pieces of the text. The stream's `reply` has the rest."""
-        return self._engine().stream(prompt, images=images, videos=videos, **options)
+        return self._engine(options).stream(prompt, images=images, videos=videos, **options)
 
     def generate_batch(
         self,
@@ -146,7 +147,7 @@ class Model:
 
         `images` and `videos` have one entry, or None, for each prompt.
         """
-        engine = self._engine(planned=True, slots=whole_number("batch_size", batch_size))
+        engine = self._engine(options, planned=True, slots=whole_number("batch_size", batch_size))
         return engine.generate_batch(prompts, images=images, videos=videos, n=n, **options)
 
     def chat(
@@ -154,19 +155,22 @@ class Model:
     ) -> Conversation:
         """A conversation that starts from these messages, with these options for every turn."""
         opening = [] if system is None else [{"role": "system", "content": system}]
-        return Conversation(self._engine(remembers=1), [*opening, *messages], options)
+        return Conversation(self._engine(options, remembers=1), [*opening, *messages], options)
 
-    def engine(self, *, slots: int | None = None, prefix_bytes: int | None = None) -> Engine:
+    def engine(self, *, slots: int | None = None, prefix_bytes: int | None = None, speculate: Any = None) -> Engine:
         """Runs requests side by side as they come, and keeps prefixes and pictures from one call for the next.
 
         Args:
             slots: The most requests to decode at once. Fewer run while memory is short.
             prefix_bytes: What may be kept on each device. By default a quarter of what is free now.
+            speculate: The default of its requests. Only an engine that was given "mtp" has the draft head.
         """
         slots = None if slots is None else whole_number("slots", slots)
         if prefix_bytes is not None:
             prefix_bytes = int(checked_number("prefix_bytes", prefix_bytes, positive=False))
-        return self._engine(planned=True, slots=slots, remembers=MOST_PREFIXES, prefix_bytes=prefix_bytes)
+        return self._engine(
+            {"speculate": speculate}, planned=True, slots=slots, remembers=MOST_PREFIXES, prefix_bytes=prefix_bytes
+        )
 
     @with_auto_axes
     def warm_up(
@@ -176,9 +180,9 @@ class Model:
 
         Args:
             images: Examples of the sizes of pictures to be ready for.
-            options: Those of `generate`. Only `logprobs`, `logits_processor` and a grammar change the programs.
+            options: Those of `generate`. `logprobs`, `logits_processor`, `speculate` and grammars change the programs.
         """
-        runner, (rendering, settings) = self._engine().runner, split_options(self.defaults, options)
+        runner, (rendering, settings) = self._engine(options).runner, split_options(self.defaults, options)
         if settings.probed:
             raise InputError("what record and edit compile depends on the prompt, so warm_up cannot take them")
         prompt = "?" if self.tokenizer or not self.config.media_tokens else [self.config.media_tokens.image]
@@ -245,7 +249,9 @@ class Model:
         A string is tokenised by itself, and no end token is added. The options are `PromptOptions`.
         """
         media = {"images": images, "videos": videos}
-        return self._engine().score(prompt, continuations, **media, edit=edit, batch_size=batch_size, **options)
+        return self._engine({"speculate": False}).score(
+            prompt, continuations, **media, edit=edit, batch_size=batch_size, **options
+        )
 
     # The pure steps
 
@@ -589,16 +595,25 @@ class Model:
     def _with(self, params: Params) -> Any:
         return dataclasses.replace(self, params=params)
 
-    def _engine(self, *, planned: bool = False, remembers: int = 0, **options: Any) -> Engine:
-        """One request at a time needs no memory plan."""
+    @functools.cached_property
+    @with_auto_axes
+    def _with_draft_head(self) -> tuple[ModelConfig, Params]:
+        return with_draft_head(self)
+
+    def _engine(self, asked: Mapping[str, Any], *, planned: bool = False, remembers: int = 0, **options: Any) -> Engine:
+        """For requests with the `asked` options. One at a time needs no memory plan."""
         require_decoder(self.params)
         if self.lm_head_token_ids is not None:
             raise InputError(
                 f"generating needs the whole head, and this model's has {len(self.lm_head_token_ids)} chosen rows; "
                 "sample from decode_step or lm_head, and map each choice through model.lm_head_token_ids"
             )
-        runner, plan = Runner(self.config, self.params, self.tokenizer), self.plan(context=1) if planned else None
-        return Engine(runner, self.processor, self.defaults, plan, remembers=remembers, **options)
+        _, defaults = split_options(self.defaults, {"speculate": asked.get("speculate")})
+        config, params = self._with_draft_head if defaults.speculate == "mtp" else (self.config, self.params)
+        plan = self.plan(context=1) if planned else None
+        plan = plan and dataclasses.replace(plan, holding=dataclasses.replace(plan.holding, config=config))
+        runner = Runner(config, params, self.tokenizer)
+        return Engine(runner, self.processor, defaults, plan, remembers=remembers, **options)
 
     def _checked_inputs(self, params: Params, inputs: Any) -> Inputs:
         require_decoder(params)

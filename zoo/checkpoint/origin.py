@@ -79,7 +79,7 @@ class Origin:
 
     def tensors_of(self, params: Params) -> Iterator[tuple[str, np.ndarray]]:
         """Every tensor to save, by name. Those that the model does not use are copied, so other engines keep them."""
-        leaves, on_disk, lost = dict(leaves_of(params)), self._find_again(), []
+        leaves, on_disk, lost = dict(leaves_of(params)), self.find_again(), []
         for path, entries in self.table.entries.items():
             leaf = leaves[path]
             # A fresh array over the same buffer: JAX keeps the host copy of whichever array it fetched.
@@ -115,14 +115,7 @@ class Origin:
         """The safetensors files that the tensors lie in."""
         return {tensor.file for tensor in self.tensors.values() if isinstance(tensor, StoredTensor)}
 
-    def _quantized_tensors(self, entry: Entry, region: Quantized) -> Iterator[tuple[str, np.ndarray]]:
-        names, values, scales = tensor_names(entry.name, region.format), region.values, region.scales
-        if region.format.kind == "fp8":
-            blocks = scales[..., :: region.format.stored_rows, :].transpose(np.argsort(entry.order))
-            values, scales = entry.from_region(values), _narrowed_if_exact(blocks, self.tensors[names[1]].dtype)
-        yield from zip(names, map(np.ascontiguousarray, (values, scales)), strict=True)
-
-    def _find_again(self) -> dict[str, Tensor]:
+    def find_again(self) -> dict[str, Tensor]:
         """The files may have been saved over or deleted since they were loaded."""
         files, found = self.stored_files(), {n: t for n, t in self.tensors.items() if not isinstance(t, StoredTensor)}
         for file in files:
@@ -132,6 +125,13 @@ class Origin:
             with contextlib.suppress(CheckpointError):
                 found |= open_tensors(Source(str(folder), folder), self.stem)
         return found
+
+    def _quantized_tensors(self, entry: Entry, region: Quantized) -> Iterator[tuple[str, np.ndarray]]:
+        names, values, scales = tensor_names(entry.name, region.format), region.values, region.scales
+        if region.format.kind == "fp8":
+            blocks = scales[..., :: region.format.stored_rows, :].transpose(np.argsort(entry.order))
+            values, scales = entry.from_region(values), _narrowed_if_exact(blocks, self.tensors[names[1]].dtype)
+        yield from zip(names, map(np.ascontiguousarray, (values, scales)), strict=True)
 
 
 def layouts(params: Params) -> Params:

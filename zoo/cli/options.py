@@ -76,7 +76,9 @@ def add_generation_arguments(parser: argparse.ArgumentParser, *, stats: bool = T
     group.add_argument("--stop", action="append", metavar="TEXT", help="end the reply here; may be repeated")
     group.add_argument("--json-schema", type=_schema, metavar="F", help="answer in JSON: a schema's file, or its text")
     group.add_argument("--choice", action="append", dest="choices", metavar="TEXT", help="an allowed answer; repeat it")
-    group.add_argument("--speculate", choices=("ngram",), help="faster for a reply that copies from its prompt")
+    group.add_argument(
+        "--speculate", choices=("ngram", "mtp"), help="draft tokens from the prompt, or with the model's head"
+    )
     group.add_argument("--thinking", action=argparse.BooleanOptionalAction, help="reason first, shown on stderr")
 
 

@@ -151,7 +151,9 @@ class Batch:
         """Wrong drafts would be recorded by a probe, and would fetch offloaded experts for nothing."""
         wanted = all(request.settings.speculate for request in requests)
         suits = not self.recording and not self._runner.offloads
-        return drafting_for(self._runner.config.decoder, len(self.rows)) if wanted and suits else None
+        # A grammar's masks are made on the host, along drafts that it has to know.
+        by_head = any(r.settings.speculate == "mtp" for r in requests) and not any(r.guide for r in requests)
+        return drafting_for(self._runner.config.decoder, len(self.rows), by_head) if wanted and suits else None
 
     def _arguments(
         self, rows: Sequence[Request | None], drafting: Drafting | None = None
@@ -199,7 +201,7 @@ def _masks(rows: Sequence[Request | None], history: History, drafting: Drafting 
     guides = [request.guide if request and request.running else None for request in rows]
     if drafting is None:
         return permitted_tokens(words, guides)[None], None
-    return permitted_along(words, guides, look_up(history, drafting.count))
+    return permitted_along(words, guides, look_up(history, drafting.depth))
 
 
 def _on_host(choices: Sequence[loop.Choice]) -> loop.Choice:

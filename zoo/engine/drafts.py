@@ -14,24 +14,33 @@ NO_DRAFT = -1
 _MOST_ROWS = 4
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
 # In plain steps: what a reply may lose on wrong drafts at once, and what each plain step adds to that.
-FIRST_CREDIT, ALLOWANCE = 1.0, 0.02
+FIRST_CREDIT, ALLOWANCE = {False: 0.0, "ngram": 1.0, "mtp": 4.0}, 0.02
 
 
 class Drafting(NamedTuple):
-    """A round checks `count` drafts for each row, and takes as long as `cost` plain steps."""
+    """A round checks `depth` drafts for each row, and takes as long as `cost` plain steps."""
 
-    count: int
+    depth: int
     cost: float
+    by_head: bool = False
 
 
-def drafting_for(config: DecoderConfig, rows: int) -> Drafting | None:
+def drafting_for(config: DecoderConfig, rows: int, by_head: bool = False) -> Drafting | None:
     """The costs are estimates and not the clock's, so that processes which share a mesh decide alike."""
     if rows > _MOST_ROWS:
         return None
     # Further tokens bring further experts to read.
-    routed = any(isinstance(block.feed_forward, MoeConfig) for block in config.blocks)
-    count = 7 if on_cpu() and rows == 1 and not routed else 3
-    return Drafting(count, 2.5 if routed or rows > 1 else 1.5)
+    cost = 2.5 if config.routed or rows > 1 else 1.5
+    if by_head:
+        return Drafting(3, cost + 3 * _share_of_a_guess(config), by_head)
+    return Drafting(7 if on_cpu() and rows == 1 and not config.routed else 3, cost)
+
+
+def _share_of_a_guess(config: DecoderConfig) -> float:
+    """Of the weights that a step reads, one guess reads those of about one layer and of the logits."""
+    feed = config.blocks[-1].feed_forward
+    layer = 4 * config.width + 3 * feed.width * (feed.top_k + 1 if isinstance(feed, MoeConfig) else 1)
+    return (config.vocab_size + layer) / (config.vocab_size + len(config.blocks) * layer)
 
 
 @jax.jit(static_argnums=1)

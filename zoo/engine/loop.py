@@ -17,7 +17,7 @@ from zoo.layers.weights import Params
 from zoo.models.cache import Cache, kept_in_place, laid_out_cache
 from zoo.models.computation import Computation, trace
 from zoo.models.probe import Probe, Recorded
-from zoo.steps.tokens import probed_decode_step, tentative_step
+from zoo.steps.tokens import draft_step, probed_decode_step, tentative_step
 
 # Starting a burst takes as long as several steps on a GPU. What a probe records of each step can be large.
 _LONGEST_BURST, _LONGEST_PROBED_BURST = 256, 64
@@ -183,10 +183,14 @@ def burst(
 
     def worth_a_round(state: State) -> jax.Array:
         _, (_, rows, _, credit, drafts) = state
-        return jnp.any(rows.active & (drafts[:, 0] != NO_DRAFT)) & jnp.all(~rows.active | (credit > 0))
+        has_drafts = rows.active if drafts is None else rows.active & (drafts[:, 0] != NO_DRAFT)
+        return jnp.any(has_drafts) & jnp.all(~rows.active | (credit > 0))
 
     def with_drafts(progress: _Progress) -> _Progress:
-        return progress._replace(drafts=variant.drafting and look_up(progress.rows.history, variant.drafting.count))
+        """The head's are dear, and are made only once a round begins."""
+        if variant.drafting is None or variant.drafting.by_head:
+            return progress
+        return progress._replace(drafts=look_up(progress.rows.history, variant.drafting.depth))
 
     def step(state: State) -> State:
         cache, progress = state
@@ -232,9 +236,11 @@ def _round(
     A row goes on while the token that it draws is its draft, so drafts never change what it draws.
     """
     assert variant.drafting is not None
-    count, cost = variant.drafting
-    checked = start.rows.active[:, None] & (start.drafts != NO_DRAFT) & (start.step + 1 + jnp.arange(count) < last_step)
-    drafted, token_ids = checked.sum(axis=1, dtype=jnp.int32), jnp.where(checked, start.drafts, 0)
+    (count, cost, by_head), drafts = variant.drafting, start.drafts
+    if by_head:
+        drafts, cache = draft_step(config, params, cache, start.rows.latest, start.rows.active, count)
+    checked = start.rows.active[:, None] & (drafts != NO_DRAFT) & (start.step + 1 + jnp.arange(count) < last_step)
+    drafted, token_ids = checked.sum(axis=1, dtype=jnp.int32), jnp.where(checked, drafts, 0)
     token_ids = jnp.column_stack([start.rows.latest, token_ids])
     logits, commit = tentative_step(config, params, cache, token_ids, start.rows.active + drafted)
 
@@ -242,7 +248,7 @@ def _round(
         progress, going = state
         column = progress.step - start.step
         rows, choice = choose(variant, controls, progress.rows._replace(active=going), logits[:, column], column)
-        right = going & (column < drafted) & (choice.token_ids == jnp.take(start.drafts, column, 1, mode="clip"))
+        right = going & (column < drafted) & (choice.token_ids == jnp.take(drafts, column, 1, mode="clip"))
         rows = rows._replace(active=jnp.where(going, rows.active, progress.rows.active))
         tally = Tally(drafted * (column == 0), right, going * (1 - jnp.float32(cost) * (column == 0)))
         return progress.after(rows, choice._replace(tally=tally)), right & rows.active

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from zoo.configs.decoder import WithDraftHead
 from zoo.engine.drafts import FIRST_CREDIT
 from zoo.engine.grammar import Guide, grammar_for
 from zoo.engine.loop import Choice, Tally
@@ -65,6 +66,8 @@ class Request:
             raise CapacityError(f"a prompt of {context} tokens fills the model's context and leaves no room to reply")
         if tokenizer is None and (settings.stop or settings.guided):
             raise InputError("stop strings, choices and json_schema need a tokenizer, and this model has none")
+        if settings.speculate == "mtp" and not isinstance(decoder, WithDraftHead):
+            raise InputError('the draft head has to see whole prompts, so give speculate="mtp" to model.engine or chat')
         check_token_ids(settings.stop_token_ids, decoder.vocab_size)
         self.prompt, self.settings, self.key, self.watched = prompt, settings, key, watched
         self.budget = min(settings.max_new_tokens, context - len(prompt))
@@ -79,7 +82,7 @@ class Request:
         self.stem_length = 0
         self.gang: Gang | None = None
         self.guide: Guide | None = None
-        self.credit, self._drafted, self._accepted = FIRST_CREDIT, 0, 0
+        self.credit, self._drafted, self._accepted = FIRST_CREDIT[settings.speculate], 0, 0
         self._dtype = runner.dtype
         self._finish_reason: FinishReason | None = None
         self._logprobs: list[float] = []

@@ -87,7 +87,7 @@ class Settings:
     record: Sequence[Record] = ()
     edit: Sequence[Edit] = ()
     choices: Sequence[str] = ()
-    speculate: Literal["ngram", False] = False
+    speculate: Literal["ngram", "mtp", False] = False
 
     def __post_init__(self) -> None:
         if isinstance(self.logprobs, bool):
@@ -104,8 +104,8 @@ class Settings:
                 wanted = "strings that are not empty" if kind is str else "token ids"
                 raise InputError(f"{name} must be a list of {wanted}, not {value!r}")
             object.__setattr__(self, name, items)
-        if self.speculate is not False and self.speculate != "ngram":
-            raise InputError(f'speculate must be "ngram" or False, not {self.speculate!r}')
+        if self.speculate is not False and self.speculate not in ("ngram", "mtp"):
+            raise InputError(f'speculate must be "ngram", "mtp" or False, not {self.speculate!r}')
         if self.logits_processor is not None and not callable(self.logits_processor):
             raise InputError("logits_processor must be a function of (logits, history)")
         object.__setattr__(self, "record", as_records(self.record))

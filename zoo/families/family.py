@@ -6,6 +6,7 @@ from typing import Any
 
 from zoo.checkpoint.names import NameTable
 from zoo.checkpoint.reader import Listing
+from zoo.configs.decoder import BlockConfig, DecoderConfig
 from zoo.configs.fields import Fields
 from zoo.configs.model import ModelConfig
 from zoo.inputs.preprocessor import Preprocessor
@@ -17,7 +18,8 @@ class Family:
 
     `name_table` follows the spelling of the tensors in a listing, or the published one if the listing is empty.
     `sight` holds the media settings for checkpoints that state none. `in_transformers` means that transformers
-    opens the family's checkpoints with code of its own, so that `zoo.verify` has a reference.
+    opens the family's checkpoints with code of its own, so that `zoo.verify` has a reference. `draft_head` describes
+    the multi-token head that its checkpoints may hold.
     """
 
     model_types: tuple[str, ...]
@@ -26,3 +28,4 @@ class Family:
     name_table: Callable[[ModelConfig, Listing], NameTable]
     sight: Preprocessor | None = None
     in_transformers: bool = True
+    draft_head: Callable[[DecoderConfig, Listing], tuple[BlockConfig, NameTable]] | None = None

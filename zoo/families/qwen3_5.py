@@ -11,7 +11,7 @@ from zoo.configs.model import ModelConfig
 from zoo.configs.presets import QWEN3_5_TOKENS
 from zoo.encoders.patches import GridPreprocessor
 from zoo.families.common import hybrid, vision
-from zoo.families.common.text_names import decoder_table
+from zoo.families.common.text_names import decoder_table, draft_head_table
 from zoo.families.common.vision import timestamped_rule
 from zoo.families.family import Family
 
@@ -47,6 +47,7 @@ QWEN3_5, QWEN3_5_MOE = (
         write_config,
         name_table,
         GridPreprocessor(QWEN3_VL_IMAGES, QWEN3_VL_VIDEOS, timestamped_rule),
+        draft_head=draft_head_table,
     )
     for name in ("qwen3_5", "qwen3_5_moe")
 )

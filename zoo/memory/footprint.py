@@ -27,7 +27,7 @@ def cache_layout(config: DecoderConfig, batch: int, capacity: int, dtype: jnp.dt
     cache = empty_cache.eval_shape(config, batch, capacity, dtype)
     if mesh is None:
         return cache
-    layers = (state_layout(block.mixer, state, mesh) for block, state in zip(config.blocks, cache.layers, strict=True))
+    layers = (state_layout(mixer, state, mesh) for mixer, state in zip(config.mixers, cache.layers, strict=True))
     shardings = dataclasses.replace(jax.tree.map(lambda _: NamedSharding(mesh, P()), cache), layers=tuple(layers))
     return jax.tree.map(lambda leaf, sharding: leaf.update(sharding=sharding), cache, shardings)
 

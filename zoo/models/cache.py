@@ -201,7 +201,7 @@ def reversible_tokens(mixer: MixerConfig) -> int:
 @functools.lru_cache(maxsize=64)
 def reversible_length(config: DecoderConfig) -> int:
     """The same of a whole cache."""
-    return min(reversible_tokens(block.mixer) for block in config.blocks)
+    return min(map(reversible_tokens, config.mixers))
 
 
 def state_layout(mixer: MixerConfig, state: State, mesh: AnyMesh) -> Any:
@@ -226,9 +226,7 @@ def laid_out_state(mixer: MixerConfig, state: Any, mesh: AnyMesh | None) -> Any:
 
 def laid_out_cache(config: DecoderConfig, cache: Cache, mesh: AnyMesh | None) -> Cache:
     """Under a trace. The counts are whole on every device, because each process checks them."""
-    layers = (
-        laid_out_state(block.mixer, state, mesh) for block, state in zip(config.blocks, cache.layers, strict=True)
-    )
+    layers = (laid_out_state(mixer, state, mesh) for mixer, state in zip(config.mixers, cache.layers, strict=True))
     return dataclasses.replace(laid_out(dataclasses.replace(cache, layers=()), mesh), layers=tuple(layers))
 
 
@@ -242,7 +240,7 @@ def empty_cache(
     mesh: AnyMesh | None = None,
 ) -> Cache:
     """For a model of type `dtype`. `key_value_dtype` applies only to the states that grow with the sequence."""
-    mixers = [block.mixer for block in config.blocks]
+    mixers = config.mixers
     layers = tuple(mixer_class(mixer).empty_state(mixer, batch, capacity, dtype) for mixer in mixers)
     counts, axes = jnp.zeros((2, batch), jnp.int32), tuple(axis for mixer in mixers for axis in _token_axes(mixer))
     cache = Cache(layers, counts[0], counts[1], jnp.zeros(batch, bool), capacity, axes)
@@ -265,8 +263,8 @@ def gather_rows(
     The old one's `spent` arrays are deleted a layer at a time, so that the device never holds both caches whole.
     """
     layers, doomed = [], set(map(id, spent))
-    for block, state in zip(config.blocks, cache.layers, strict=True):
-        layers.append(_rows_of_state(block.mixer, capacity, mesh, state, rows))
+    for mixer, state in zip(config.mixers, cache.layers, strict=True):
+        layers.append(_rows_of_state(mixer, capacity, mesh, state, rows))
         for array in jax.tree.leaves(state):
             if id(array) in doomed:
                 array.delete()

@@ -15,7 +15,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from zoo.compiling import Wait, compile_ahead
-from zoo.configs.decoder import BlockConfig, DecoderConfig, NormConfig
+from zoo.configs.decoder import BlockConfig, DecoderConfig, NormConfig, WithDraftHead
 from zoo.errors import InputError
 from zoo.layers.block import Block
 from zoo.layers.experts import NO_EXPERT
@@ -30,6 +30,7 @@ from zoo.layers.span import Span, real_first
 from zoo.layers.taps import NO_TAP
 from zoo.layers.weights import Layer, Params, bind, held_dtype
 from zoo.models.cache import Cache, laid_out_state, reversible_tokens
+from zoo.models.draft_head import follow
 from zoo.models.offloaded import BorrowedExperts, OffloadedExperts, experts_of, offloaded_experts, with_experts
 from zoo.models.probe import TOWER_VALUES, Probe, ProbeTap, Recorded, part
 from zoo.models.programs import SHARED_PROGRAMS, Programs
@@ -129,7 +130,7 @@ def forward(
     probe = probe or {}
     in_layers = {name for name, _ in probe} - _BETWEEN_LAYERS
     tap = ProbeTap(probe, span.starts, span.counts)
-    x = tap("embeddings", x)
+    x = first = tap("embeddings", x)
     run_block = programs.jit(_apply_block, static=(0, 1), donated=donated)
     for index, block in enumerate(config.blocks):
         state = None if cache is None else cache.layers[index]
@@ -149,6 +150,11 @@ def forward(
         states.append(state)
         tap.take(recorded, index)
         x = tap("hidden", x, index)
+    if isinstance(config, WithDraftHead) and cache is not None:
+        run_head = programs.jit(_follow, static=(0,), donated=donated)
+        states += run_head(
+            config, {name: params[name] for name in ("norm", "draft_head")}, first, x, span, cache.layers[-2:]
+        )
     last = part(probe, ["final_hidden"], 0)
     hidden, recorded = programs.jit(_finish, static=(0,))(config.norm, params["norm"], x, span, places, last)
     recorded |= tap.recorded
@@ -158,7 +164,7 @@ def forward(
 def taken_back(
     config: DecoderConfig,
     params: Params,
-    layer_inputs: Sequence[jax.Array],
+    streams: Sequence[jax.Array],
     positions: jax.Array,
     kept: jax.Array,
     before: Cache,
@@ -166,15 +172,17 @@ def taken_back(
 ) -> Cache:
     """The cache of a pass that went from `before` to `after`, had only its leading `kept` [batch, length] been real.
 
-    A state that may forget is made again from its layer's input. In one program with the pass, the compiler shares the
-    layer's projections and drops the rest of it.
+    `streams` are each layer's input and the last one's output. A state that may forget is made again from them. In one
+    program with the pass, the compiler shares the layer's projections and drops the rest of it.
     """
-    _, span, _, cache = _begin(config, (layer_inputs[0], ()), positions, kept, before)
+    _, span, _, cache = _begin(config, (streams[0], ()), positions, kept, before)
     assert cache is not None
     run_block, states = SHARED_PROGRAMS.jit(_apply_block, static=(0, 1)), list(after.layers)
-    for index, (block, x) in enumerate(zip(config.blocks, layer_inputs, strict=True)):
+    for index, (block, x) in enumerate(zip(config.blocks, streams[:-1], strict=True)):
         if reversible_tokens(block.mixer) <= before.capacity:
             states[index] = run_block(block, config.norm, params["blocks"][index], x, span, before.layers[index], {})[1]
+    if isinstance(config, WithDraftHead):
+        states[-1] = _follow(config, params, streams[0], streams[-1], span, before.layers[-2:])[-1]
     return dataclasses.replace(cache, layers=tuple(states))
 
 
@@ -295,6 +303,13 @@ def _complete(
 ) -> tuple[jax.Array, Recorded]:
     tap = ProbeTap(probe, span.starts, span.counts)
     return bind(Block, config, x.shape[-1], norm, params=params).complete(x, normed, routed, tap), tap.recorded
+
+
+def _follow(
+    config: WithDraftHead, params: Params, embeddings: jax.Array, x: jax.Array, span: Span, state: Any
+) -> tuple[State, State]:
+    hidden = bind(RmsNorm, config.width, config.norm, params=params["norm"])(x).astype(x.dtype)
+    return follow(config, params, embeddings, hidden, span, state)
 
 
 def _finish(

@@ -9,15 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from zoo.configs.decoder import WithDraftHead
 from zoo.configs.model import ModelConfig
 from zoo.encoders.encoder import encode, encode_probed, tower_part
 from zoo.inputs.batch import Inputs, is_traced
 from zoo.inputs.buckets import chunk_sizes, default_chunk, length_bucket
 from zoo.layers.kernels import mosaic
 from zoo.layers.mesh import mesh_of
+from zoo.layers.rope import text_rotation
+from zoo.layers.span import Span
 from zoo.layers.weights import Params
 from zoo.models import decoder
 from zoo.models.cache import Cache
+from zoo.models.draft_head import guess
 from zoo.models.offloaded import offloaded_experts
 from zoo.models.probe import Probe, Recorded, Site, at_positions, joined
 from zoo.models.programs import SHARED_PROGRAMS, Programs
@@ -144,7 +148,7 @@ def tentative_step(
     """
     model, columns = (config.decoder, params["decoder"]), jnp.arange(token_ids.shape[1])
     positions = jnp.broadcast_to(cache.next_positions[:, None] + columns, (3, *token_ids.shape))
-    inputs = [("embeddings", 0), *(("hidden", layer) for layer in range(len(cache.layers) - 1))]
+    inputs = [("embeddings", 0), *(("hidden", layer) for layer in range(len(config.decoder.blocks)))]
     probe = {key: Site((), {key[0]: None}) for key in inputs}
     embeddings = decoder.embed(*model, token_ids)
     hidden, after, recorded = decoder.forward(
@@ -153,10 +157,33 @@ def tentative_step(
 
     def commit(kept: jax.Array) -> Cache:
         assert after is not None
-        layer_inputs = [recorded[key] for key in inputs]
-        return decoder.taken_back(*model, layer_inputs, positions, columns < kept[:, None], cache, after)
+        streams = [recorded[key] for key in inputs]
+        return decoder.taken_back(*model, streams, positions, columns < kept[:, None], cache, after)
 
     return decoder.head(*model, hidden), commit
+
+
+def draft_step(
+    config: ModelConfig, params: Params, cache: Cache, token_ids: jax.Array, active: jax.Array, count: int
+) -> tuple[jax.Array, Cache]:
+    """The draft head's guess at the `count` tokens [batch, count] after these [batch], which are not in the cache.
+
+    The cache gains no token: what the head wrote of its guesses lies past each row's end.
+    """
+    assert isinstance(config.decoder, WithDraftHead)
+    model, (*layers, state, last) = (config.decoder, params["decoder"]), cache.layers
+
+    def one(carry: Any, ahead: jax.Array) -> tuple[Any, jax.Array]:
+        latest, earlier, state = carry
+        starts, positions = cache.lengths + ahead, jnp.tile(cache.next_positions[:, None] + ahead, (3, 1, 1))
+        counts = (active & (starts < cache.capacity)).astype(jnp.int32)
+        span = Span(starts, counts, text_rotation(config.decoder.rope, positions))
+        hidden, state = guess(*model, decoder.embed(*model, latest[:, None]), earlier, span, state)
+        latest = decoder.head(*model, hidden[:, 0]).argmax(axis=-1)
+        return (latest, hidden, state), latest
+
+    (_, _, state), drafts = jax.lax.scan(one, (token_ids, last, state), jnp.arange(count))
+    return drafts.T, dataclasses.replace(cache, layers=(*layers, state, last))
 
 
 def run_decode_step(

@@ -1,17 +1,22 @@
 """The decoder's tensor names in the Llama and Qwen families."""
 
+import dataclasses
 from typing import Literal
+
+from flax import nnx
 
 from zoo.checkpoint.names import NameTable
 from zoo.checkpoint.reader import Listing
-from zoo.configs.decoder import BlockConfig, DeltaNetConfig, MoeConfig
+from zoo.configs.decoder import AttentionConfig, BlockConfig, DecoderConfig, DeltaNetConfig, MoeConfig
 from zoo.configs.model import ModelConfig
+from zoo.errors import CheckpointError
 from zoo.language_model import LanguageModel
+from zoo.layers.draft_head import DraftHead
 
 # "fused" is [experts, out, in] and "transposed" is [experts, in, out], under the same names.
 ExpertLayout = Literal["separate", "fused", "transposed"]
 
-# The multi-token head, and the rotary frequencies that old checkpoints stored.
+# The multi-token head, which has a table of its own, and the rotary frequencies that old checkpoints stored.
 _UNUSED = r"(model\.)?mtp\.|.*\.rotary_(pos_)?emb\.inv_freq$"
 _TEXT_ROOTS = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
 
@@ -27,6 +32,12 @@ _DELTA_NET = {
     "norm": "norm",
     "out_proj": "out",
 }
+_DRAFT_HEAD = {
+    "pre_fc_norm_embedding": "embedding_norm",
+    "pre_fc_norm_hidden": "hidden_norm",
+    "fc": "merge",
+    "norm": "norm",
+}
 
 
 def find_root(listing: Listing, roots: tuple[str, ...], child: str, default: str) -> str:
@@ -40,16 +51,23 @@ def decoder_table(
     """A table with the decoder's entries. `root` and `experts` are the family's published spelling."""
     table, layers = start_table(config, listing, root=root)
     for stored, ours, block in layers:
-        add_norms_and_mixer(table, stored, ours, block)
-        stored, ours = f"{stored}mlp.", f"{ours}feed_forward."
-        if isinstance(moe := block.feed_forward, MoeConfig):
-            table.add_modules(stored, ours, {"gate": "router", "shared_expert_gate": "shared_gate"})
-            table.add_modules(f"{stored}shared_expert.", f"{ours}shared.", GATED_MLP)
-            layout = _expert_layout(listing, f"{stored}experts.", moe, config.decoder.width, experts)
-            add_experts(table, f"{stored}experts.", f"{ours}experts.", moe, layout)
-        else:
-            table.add_modules(stored, ours, GATED_MLP)
+        _add_block(table, listing, stored, ours, block, config.decoder.width, experts)
     return table
+
+
+def draft_head_table(decoder: DecoderConfig, listing: Listing) -> tuple[BlockConfig, NameTable]:
+    """The multi-token head's layer, which is like the decoder's last with full attention, and a table of its own."""
+    root = next((name.removesuffix("fc.weight") for name in listing if name.endswith("mtp.fc.weight")), "mtp.")
+    block = next((b for b in reversed(decoder.blocks) if isinstance(b.mixer, AttentionConfig)), None)
+    if block is None:
+        raise CheckpointError("a draft head is sized like the model's layers of full attention, and it has none")
+    # Pruning leaves the head all its experts.
+    if isinstance(moe := block.feed_forward, MoeConfig) and (router := listing.get(f"{root}layers.0.mlp.gate.weight")):
+        block = dataclasses.replace(block, feed_forward=dataclasses.replace(moe, experts=router[0]))
+    table = NameTable(nnx.Dict(decoder=nnx.Dict(draft_head=DraftHead(block, decoder.width, decoder.norm))))
+    table.add_modules(root, "decoder.draft_head.", _DRAFT_HEAD)
+    _add_block(table, listing, f"{root}layers.0.", "decoder.draft_head.block.", block, decoder.width, "fused")
+    return block, table
 
 
 def start_table(
@@ -77,6 +95,20 @@ def add_norms_and_mixer(table: NameTable, stored: str, ours: str, block: BlockCo
         _add_delta_net(table, f"{stored}linear_attn.", f"{ours}mixer.", block.mixer)
     else:
         table.add_modules(f"{stored}self_attn.", f"{ours}mixer.", _ATTENTION)
+
+
+def _add_block(
+    table: NameTable, listing: Listing, stored: str, ours: str, block: BlockConfig, width: int, experts: ExpertLayout
+) -> None:
+    add_norms_and_mixer(table, stored, ours, block)
+    stored, ours = f"{stored}mlp.", f"{ours}feed_forward."
+    if isinstance(moe := block.feed_forward, MoeConfig):
+        table.add_modules(stored, ours, {"gate": "router", "shared_expert_gate": "shared_gate"})
+        table.add_modules(f"{stored}shared_expert.", f"{ours}shared.", GATED_MLP)
+        layout = _expert_layout(listing, f"{stored}experts.", moe, width, experts)
+        add_experts(table, f"{stored}experts.", f"{ours}experts.", moe, layout)
+    else:
+        table.add_modules(stored, ours, GATED_MLP)
 
 
 def _add_delta_net(table: NameTable, stored: str, ours: str, config: DeltaNetConfig) -> None:
