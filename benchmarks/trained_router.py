@@ -4,6 +4,7 @@ python -m benchmarks.trained_router
 """
 
 import argparse
+import itertools
 
 import numpy as np
 
@@ -31,11 +32,9 @@ def main(name: str, tokens: int) -> None:
     # Experts are chosen on one half of the text, and scored on the other.
     use, rows = model.expert_use(list(rows[::2])), rows[1::2]
     print(f"perplexity in float32: {perplexity(model, rows):.2f}", flush=True)
-    for count in (experts * 3 // 4, experts // 2):
-        print(
-            f"  with {count} of {experts} experts: {perplexity(model.prune_experts(use.top(count)), rows):.2f}",
-            flush=True,
-        )
+    for count, by in itertools.product((experts * 3 // 4, experts // 2), ("weights", "outputs")):
+        score = perplexity(model.prune_experts(use.top(count, by=by)), rows)
+        print(f"  with {count} of {experts} experts, by {by}: {score:.2f}", flush=True)
     del model
     for quantize in ("int8", "int4"):
         print(

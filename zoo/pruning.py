@@ -4,7 +4,7 @@ import dataclasses
 import json
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
@@ -28,13 +28,15 @@ from zoo.models.placing import distribute, replicated
 from zoo.models.programs import ProgramCache
 from zoo.steps.checks import non_finite, require_decoder
 
-Measure = Literal["weights", "counts"]
+Measure = Literal["weights", "counts", "outputs"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ExpertUse:
     """For each routed layer, [experts]: how many of the `tokens` chose each, and the sum of the weights they gave it.
 
+    `outputs` sums the square of that weight times the size of what the layer added to the token. It keeps the rare
+    experts that write a first token's huge activations, on which attention in later layers depends.
     Where experts are routed in groups, a choice takes equally many from each group.
     """
 
@@ -42,6 +44,7 @@ class ExpertUse:
     counts: dict[int, np.ndarray]
     weights: dict[int, np.ndarray]
     layers: Mapping[int, MoeConfig]
+    outputs: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def top(self, count: int, *, by: Measure = "weights") -> dict[int, list[int]]:
         """The `count` most used experts of each layer, or all in a layer that has no more."""
@@ -66,15 +69,17 @@ class ExpertUse:
         return f"ExpertUse({self.tokens} tokens, {len(used)} layers, {min(used)} to {max(used)} experts used in each)"
 
     def _chosen(self, by: Measure, count_for: Callable[[MoeConfig, np.ndarray], int]) -> dict[int, list[int]]:
-        if by not in ("weights", "counts"):
-            raise InputError(f'by must be "weights" or "counts", not {by!r}')
+        if by not in get_args(Measure):
+            raise InputError(f'by must be "weights", "counts" or "outputs", not {by!r}')
         chosen = {}
         for layer, moe in self.layers.items():
             use = getattr(self, by)[layer]
             by_group = np.arange(moe.experts).reshape(_groups(moe), -1)
             # Each group's best, then each group's second best, and so on.
             ranked = np.take_along_axis(by_group, np.argsort(-use[by_group], kind="stable"), axis=1).T.ravel()
-            chosen[layer] = sorted(ranked[: count_for(moe, use[ranked])].tolist())
+            # One huge output would make up any share of them all.
+            shares = self.weights[layer] if by == "outputs" else use
+            chosen[layer] = sorted(ranked[: count_for(moe, shares[ranked])].tolist())
         return chosen
 
 
@@ -187,8 +192,8 @@ def measure_use(model: Any, data: Iterable[Any], options: Mapping[str, Any]) -> 
     if isinstance(data, str | Mapping) or not isinstance(data, Iterable):
         raise InputError("expert_use takes a list of prompts, or of Inputs")
     counts = {layer: np.zeros(moe.experts, np.int64) for layer, moe in layers.items()}
-    weights, tokens = {layer: np.zeros(moe.experts) for layer, moe in layers.items()}, 0
-    names = "expert_ids", "expert_weights"
+    weights, outputs = ({layer: np.zeros(moe.experts) for layer, moe in layers.items()} for _ in range(2))
+    names, tokens = ("expert_ids", "expert_weights", "feed_forward_output"), 0
     for index, item in enumerate(data):
         try:
             inputs = item if isinstance(item, Inputs) else model.prepare(item, **options)
@@ -198,11 +203,13 @@ def measure_use(model: Any, data: Iterable[Any], options: Mapping[str, Any]) -> 
         valid = np.asarray(inputs.valid)
         tokens += int(valid.sum())
         for layer, moe in layers.items():
-            ids, shares = (np.asarray(values[name][layer])[valid].ravel() for name in names)
+            ids, shares, added = (np.asarray(values[name][layer])[valid] for name in names)
             if not np.isfinite(shares).all():
                 raise non_finite(f"router scores of layer {layer}", model.dtype)
-            counts[layer] += np.bincount(ids, minlength=moe.experts)
-            weights[layer] += np.bincount(ids, shares, minlength=moe.experts)
+            sizes = np.linalg.norm(added.astype(np.float32), axis=-1, keepdims=True)
+            for sums, terms in ((weights, shares), (outputs, (shares * sizes) ** 2)):
+                sums[layer] += np.bincount(ids.ravel(), terms.ravel(), minlength=moe.experts)
+            counts[layer] += np.bincount(ids.ravel(), minlength=moe.experts)
     if not tokens:
         raise InputError("expert_use was given no tokens")
-    return ExpertUse(tokens, counts, weights, layers)
+    return ExpertUse(tokens, counts, weights, layers, outputs)

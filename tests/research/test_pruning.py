@@ -49,6 +49,16 @@ def test_choices():
     assert grouped.top(6) == grouped.covering(0.01) == {1: [2, 3, 6, 7, 10, 11]}
 
 
+def test_a_rare_expert_with_a_huge_output_is_kept_by_outputs(linear):
+    rarest = int(np.argmin(np.where((use := linear.expert_use([IDS[0]])).counts[1], use.weights[1], np.inf)))
+    params = jax.tree.map(lambda leaf: leaf, linear.params)
+    bank = params["decoder"]["blocks"][1]["feed_forward"]["experts"]
+    bank["down"] = bank["down"].at[rarest].mul(1e4)
+    use = dataclasses.replace(linear, params=params).expert_use([IDS[0]])
+    assert rarest not in use.top(5)[1] and rarest in use.top(5, by="outputs")[1]
+    assert len(use.covering(0.99, by="outputs")[1]) >= len(use.covering(0.99)[1])
+
+
 def test_a_pruned_model_is_the_whole_one_with_experts_masked(hybrid, linear, tmp_path):
     pruned = hybrid.prune_experts(KEPT)
     logits = with_blocks(pruned, [0, 2]).logits(IDS)
