@@ -40,8 +40,8 @@ def main(name: str, tokens: int) -> None:
         print(
             f"  in {quantize}: {perplexity(zoo.load(name, dtype='float32', quantize=quantize), rows):.2f}", flush=True
         )
-    for size in (experts * 3 // 8, experts // 2, experts * 3 // 4):
-        print(f"hits with {size} of {experts} experts cached: {hit_rate(name, size, tokens):.0%}", flush=True)
+    size = experts * 3 // 8
+    print(f"hits with {size} of {experts} experts cached: {hit_rate(name, size, tokens):.0%}")
 
 
 if __name__ == "__main__":
