@@ -49,7 +49,7 @@ def hub(folder, send=lambda stream, content: stream.write(content)):
                 entries = [{"type": "file", "path": n, "size": len(c), "oid": digest(c)} for n, c in files.items()]
                 return self.reply(200, json.dumps(entries).encode())
             if steps[1] == "api":
-                commit = UNLISTED if "mirrored" in steps else COMMIT
+                commit = UNLISTED if "mirrored" in steps and COMMIT not in steps else COMMIT
                 model = {"id": "a/b", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
                 return self.reply(200, json.dumps(model).encode())
             if (content := files.get(steps[-1])) is None:

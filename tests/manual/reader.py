@@ -41,6 +41,7 @@ assert zoo.families.registry.read_config(write_config(config)) == config
     ),
     "batch": Setting(_MODEL, "assert (summary.answered, summary.failed) == (8, 0)"),
     "drama3": Setting(claims="assert tokens.shape == (8, 1) and set(tokens[:, 0].tolist()) <= {4, *range(300, 384)}"),
+    "engine": Setting(_MODEL, "assert check.reply.text in ('yes', 'no') and story.done and not engine.busy"),
     "extending": Setting(claims="assert means.shape == (1, 4, 8) and reply.prompt_tokens == 6"),
     "interface": Setting(claims="assert logits.shape == (1, 384) and len(replies) == 2 and len(chat.messages) == 5"),
     "media": Setting(_MODEL, "assert len(reply.media) == 2 and 60 <= video.timestamps[0] < video.timestamps[-1] <= 90"),
