@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 
+import jax
 import numpy as np
 
 from zoo.engine.runner import Runner
@@ -12,6 +13,17 @@ from zoo.jobs.rows import Task
 
 # What the first host announces, besides the number of the next row that has no result.
 _DONE, _FAILED = -1, -2
+
+
+@contextlib.contextmanager
+def alike_on_every_host(runner: Runner) -> Iterator[None]:
+    """Leaves Python's call stack out of programs. The first host's is another, and unlike programs wait for ever."""
+    name = "jax_traceback_in_locations_limit"
+    with contextlib.ExitStack() as stack:
+        if runner.spans_processes:
+            stack.callback(jax.config.update, name, jax.config.values[name])
+            jax.config.update(name, 0)
+        yield
 
 
 def lead(runner: Runner, pending: Iterable[tuple[int, Task]]) -> Iterator[Task]:

@@ -106,14 +106,15 @@ class Job:
 
     def run(self, tasks: Iterable[Task], manifest: Manifest) -> Summary:
         began, runner, summary = time.monotonic(), self.answerer.engine.runner, self.summary
-        if runner.spans_processes and jax.process_index():
-            for answer in itertools.chain.from_iterable(self.answerer(followers.follow(runner, tasks))):
-                summary.add(answer)
-        else:
-            self._keep_output(tasks, manifest)
-        # Every host returns the first one's counts, and only once the output is whole.
-        for name in ("answered", "failed", "resumed", "cut_off", "left_over"):
-            setattr(summary, name, followers.announce(runner, getattr(summary, name)))
+        with followers.alike_on_every_host(runner):
+            if runner.spans_processes and jax.process_index():
+                for answer in itertools.chain.from_iterable(self.answerer(followers.follow(runner, tasks))):
+                    summary.add(answer)
+            else:
+                self._keep_output(tasks, manifest)
+            # Every host returns the first one's counts, and only once the output is whole.
+            for name in ("answered", "failed", "resumed", "cut_off", "left_over"):
+                setattr(summary, name, followers.announce(runner, getattr(summary, name)))
         summary.seconds = time.monotonic() - began
         return summary
 
