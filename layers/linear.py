@@ -54,6 +54,8 @@ def project(x: jax.Array, matrix: Matrix | Stacked | Adapted, out_dtype: DTypeLi
     few = len(rows) <= (_THIN_QUANTIZED_ROWS if isinstance(matrix, Quantized) else _THIN_ROWS)
     if few and dtype in (x.dtype, jnp.float32) and thin_products.supports(rows, matrix):
         run = in_place_of(run, functools.partial(thin_products.project, dtype))  # type: ignore[assignment]
+    elif cpu_products.supports_quantized(rows, matrix):
+        run = in_place_of(run, functools.partial(cpu_products.project_quantized, dtype))  # type: ignore[assignment]
     return run(rows, matrix).reshape(*x.shape[:-1], matrix.shape[0])
 
 

@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 
 import zoo
-from tests.support.compare import relative_error
+from tests.support.compare import assert_close, relative_error
+from zoo.configs.quantization import INT4, INT8
 from zoo.layers.conv import convolve
 from zoo.layers.kernels import cpu_products, winograd
 from zoo.layers.linear import project
 from zoo.layers.mixers import delta_rule
+from zoo.layers.quantized import dense, quantize
 
 
 def normal(*shape):
@@ -76,3 +78,20 @@ def test_the_recurrent_step_equals_an_accelerators(monkeypatch, channels):
     monkeypatch.setattr(delta_rule, "on_cpu", lambda: False)
     for array, wanted in zip(found, delta_rule.recurrent_delta_rule(*arrays), strict=True):
         assert relative_error(array, wanted) < 1e-6
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize(("format", "count"), [(INT8, 1), (INT8, 5), (INT4, 1)])
+def test_quantised_products_equal_those_of_the_widened_matrix(format, count):
+    rng = np.random.default_rng(0)
+    matrix = quantize(rng.normal(size=(515, 523)).astype(np.float32), format, np.float32)
+    rows, wide = rng.normal(size=(count, 523)).astype(np.float32), np.asarray(dense(matrix), np.float64)
+    run = jax.jit(lambda rows, matrix: project(rows, matrix))
+    assert cpu_products.supports_quantized(jax.device_put(rows), matrix)
+    # Trained models have a few channels that dwarf the others.
+    for given in (rows, rows * 1e-20, rows * np.where(np.arange(523) == 7, 1e4, 1).astype(np.float32)):
+        assert relative_error(np.asarray(run(given, matrix), np.float64), given @ wide.T) < 1e-5
+    assert not run(0 * rows, matrix).any()
+    for bad in (np.nan, np.inf):
+        assert not np.isfinite(run(np.where(np.arange(523) == 300, bad, rows), matrix)).any()
+    assert_close(jax.grad(lambda rows: run(rows, matrix).sum())(rows), np.tile(wide.sum(axis=0), (count, 1)))
