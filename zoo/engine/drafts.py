@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from zoo.configs.decoder import DecoderConfig, MoeConfig
 from zoo.engine.settings import History
 from zoo.layers.kernels.dispatch import on_cpu
+from zoo.models.cache import reversible_length
 
 NO_DRAFT = -1
 # In a larger batch, a pass costs in proportion to its tokens.
@@ -29,8 +30,11 @@ def drafting_for(config: DecoderConfig, rows: int, by_head: bool = False) -> Dra
     """The costs are estimates and not the clock's, so that processes which share a mesh decide alike."""
     if rows > _MOST_ROWS:
         return None
-    # Further tokens bring further experts to read.
-    cost = 2.5 if config.routed or rows > 1 else 1.5
+    # Further tokens bring further experts to read. A CPU's costs are measured ones rounded up; the others are guesses.
+    if on_cpu():
+        cost = 3.75 if config.routed else 2.0 if reversible_length(config) else 2.5
+    else:
+        cost = 2.5 if config.routed else 1.5
     if by_head:
         return Drafting(3, cost + 3 * _share_of_a_guess(config), by_head)
     return Drafting(7 if on_cpu() and rows == 1 and not config.routed else 3, cost)
