@@ -66,7 +66,9 @@ class WeightFormat:
     Rows are held apart from one another, so gathering, sharding, offloading, counting and saving need no code here.
     """
 
-    def __init_subclass__(cls, kind: str, group: int | None = None) -> None:
+    def __init_subclass__(cls, kind: str | None = None, group: int | None = None) -> None:
+        if kind is None:
+            return
         WEIGHT_FORMATS[kind] = cls()
         if cls.quantize is not WeightFormat.quantize:
             QUANTIZE_OPTIONS[kind] = Format(kind, group)

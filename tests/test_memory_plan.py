@@ -125,7 +125,7 @@ def test_inspect_shows_the_plan_and_each_remedy_fits(tmp_path, t4, capsys):
     assert zoo.inspect(folder, dtype="float16").plan.fits
     workload = {"dtype": "float16", "context": 16384, "batch": 2}
     report = zoo.inspect(folder, **workload)
-    assert report.remedies == ("batch=1", 'quantize="int8"', 'quantize="int4"')
+    assert report.remedies == ("batch=1", 'quantize="int8"', 'quantize="mixed4"', 'quantize="int4"')
     assert all(zoo.inspect(folder, **workload | arguments(remedy)).plan.fits for remedy in report.remedies)
     assert main(["inspect", str(folder), "--dtype", "float16", "--context", "16384", "--batch", "2"]) == 0
     assert capsys.readouterr().out == f"{report}\n"
@@ -147,6 +147,7 @@ def ladder(tmp_path):
     [
         ({}, 2, set()),
         ({"allow": ["int8", "int4"]}, 1, {("quantize", "int8")}),
+        ({"allow": ["int4", "mixed4"]}, 1, {("quantize", "mixed4")}),
         ({"allow": ["int8", "int4"], "share": 0.7}, 1, {("quantize", "int4")}),
         ({"allow": ["int8"], "share": 0.7}, 2, set()),
         ({"allow": ["offload"]}, 0, {("disk_experts", True), ("expert_cache_size", 16)}),

@@ -1,4 +1,4 @@
-"""int8 and int4. A quantised model must equal the float model that has its rounded weights."""
+"""int8, mixed4 and int4. A quantised model must equal the float model that has its rounded weights."""
 
 import json
 
@@ -12,7 +12,7 @@ from tests.support.compare import assert_close, compilations
 from tests.support.stored import read_tensors, with_tensors
 from tests.support.tiny import DENSE, edit_json, token_ids, widened, write_checkpoint
 from zoo.checkpoint import read
-from zoo.configs.quantization import INT4, INT8, Format
+from zoo.configs.quantization import INT4, INT8, MIXED4, Format
 from zoo.layers.experts import apply_by_tiles, apply_per_token
 from zoo.layers.quantized import Quantized, dense, formats_in, quantize, row_products
 from zoo.layers.weights import leaves_of
@@ -101,6 +101,36 @@ def test_an_int4_model_and_its_saved_copy(hybrid_folder, hybrid, tmp_path):
     assert same(zoo.load(tmp_path / "wide").params, reference.params)
 
 
+@pytest.mark.parametrize(("kind", "bits"), [("fit4", 4), ("fit5", 5)])
+def test_fitted_grids_beat_the_one_from_least_to_most(kind, bits):
+    rows = np.random.default_rng(0).laplace(0.3, 1, (40, 1120)).astype(np.float32)
+    runs = rows.reshape(40, -1, 32)
+    least, step = runs.min(-1, keepdims=True), np.ptp(runs, -1, keepdims=True) / (2**bits - 1)
+    plain = np.round((runs - least) / step) * step + least
+    fitted = dense(quantize(rows, Format(kind, 1024), jnp.float32))
+    assert np.mean((fitted - rows) ** 2) < 0.95 * np.mean((plain - runs) ** 2)
+
+
+def test_fitted_grids_keep_rows_that_are_flat():
+    rows = np.array([[0.0] * 40, [-0.5] * 40], np.float32)
+    np.testing.assert_allclose(dense(quantize(rows, MIXED4, jnp.float32)), rows, rtol=2**-8)
+
+
+def test_a_mixed4_model_and_its_saved_copy(hybrid_folder, tmp_path):
+    def kinds_of(model):
+        return {path[-2:]: leaf.format.kind for path, leaf in leaves_of(model.params) if isinstance(leaf, Quantized)}
+
+    kinds = kinds_of(model := zoo.load(hybrid_folder, quantize="mixed4"))
+    assert (kinds["experts", "gate_up"], kinds["experts", "down"], kinds["qkv", "weight"]) == ("fit4", "fit5", "int8")
+    assert_close(model.logits(IDS), widened(model).logits(IDS))
+    model.save(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["version"] == 2
+    for options in ({}, {"quantize": "mixed4"}):
+        assert same(zoo.load(tmp_path, **options).params, model.params)
+    kinds = kinds_of(zoo.random(DENSE, quantize="mixed4"))
+    assert kinds.pop(("gate_up", "weight")) == "fit4" and set(kinds.values()) == {"fit5"}
+
+
 def test_a_weight_is_quantised_piece_by_piece(tmp_path, monkeypatch):
     folder = write_checkpoint(DENSE, tmp_path / "dense")
     whole = zoo.load(folder, quantize="int4")
@@ -132,7 +162,7 @@ def test_random_models_and_bad_options(tmp_path):
     model.save(tmp_path)
     assert formats_in(model.params) == {INT8} and same(zoo.load(tmp_path).params, model.params)
     for bad in ("int2", 8, ["int8"]):
-        with pytest.raises(zoo.InputError, match='quantize must be "int8" or "int4"'):
+        with pytest.raises(zoo.InputError, match='quantize must be "int8" or "int4" or "mixed4"'):
             zoo.load(tmp_path, quantize=bad)
     with pytest.raises(zoo.InputError, match="did you mean quantize"):
         zoo.load(tmp_path, quantise="int8")

@@ -13,9 +13,10 @@ from jax.sharding import Mesh
 
 from zoo.configs.decoder import BlockConfig, DecoderConfig, MlpConfig, MoeConfig
 from zoo.configs.model import OWN_FAMILY, ModelConfig
-from zoo.configs.quantization import INT8, Format
+from zoo.configs.quantization import INT8, MIXED4, Format
 from zoo.encoders.encoder import Encoder, encoder_class
 from zoo.errors import InputError
+from zoo.layers.fitted import mixed_format
 from zoo.layers.mixers.mixer import MIXERS
 from zoo.layers.mlp import GatedMlp
 from zoo.layers.modules import params_of, with_partition_specs
@@ -53,8 +54,10 @@ def quantized_formats(weights: Mapping[Path, Weight], target: Format | None) -> 
     if target is None:
         return {}
     matrices = [p for p, w in weights.items() if p[0] == "decoder" and w.quantizable and shape_of(w)[-2] > 1]
-    bulk = "experts" if any("experts" in path for path in matrices) else "blocks"
-    return {path: target if bulk in path else INT8 for path in matrices}
+    routed = any("experts" in path for path in matrices)
+    if target == MIXED4:
+        return {path: mixed_format(path, routed) for path in matrices}
+    return {path: target if ("experts" if routed else "blocks") in path else INT8 for path in matrices}
 
 
 def random_params(config: ModelConfig, seed: int, dtype: jnp.dtype, target: Format | None, mesh: Mesh | None) -> Params:

@@ -108,18 +108,9 @@ def test_damaged_fp8_checkpoints(separate, tmp_path):
     with pytest.raises(zoo.CheckpointError, match=r"experts\.2\.up_proj.* differ in format"):
         load_with("one", "mlp.experts.2.up_proj.weight", scales=np.copy)
     for settings, message in [
-        ({"quant_method": "awq"}, "quant_method is 'awq'"),
-        ({"quant_method": "fp8"}, "weight_block_size"),
-        ({"quant_method": "fp8", "activation_scheme": "static"}, "activation_scheme"),
-        ({"quant_method": "zoo", "version": 2}, "later zoo"),
+        ({"quant_method": "bsgemm-moe"}, "weight_block_size"),
+        ({"quant_method": "zoo", "version": 3}, "later zoo"),
     ]:
         edit_json(fp8 / "config.json", quantization_config=settings)
         with pytest.raises(zoo.ConfigError, match=message):
             zoo.load(fp8)
-
-
-def test_gguf_is_refused_by_name(tmp_path):
-    (tmp_path / "small.gguf").write_bytes(b"GGUF" + bytes(60))
-    for target in (tmp_path, tmp_path / "small.gguf"):
-        with pytest.raises(zoo.CheckpointError, match=r"small\.gguf is a GGUF file"):
-            zoo.load(target)

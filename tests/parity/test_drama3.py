@@ -15,6 +15,7 @@ from tests.support.compare import assert_close, relative_error
 from tests.support.fp8 import write_fp8
 from tests.support.stored import as_bits, read_tensors, with_tensors
 from tests.support.tiny import VOCAB, token_ids
+from tests.support.tokenizer import tokenizer_files
 from zoo.configs.presets import PRESETS
 from zoo.families.prefixes import Prefixes
 from zoo.families.registry import family_of, read_config, write_config
@@ -231,3 +232,29 @@ def test_the_presets_have_the_published_sizes():
     assert parameters(PRESETS["drama3"]) == (34_676_863_616, 32_212_254_720)
     assert round(parameters(small)[0] / 1e9, 1) == 16.5
     assert write_config(small)["semantic_head_rows"] == 4097
+
+
+def test_audio_cpps_gguf_layout(peer, tmp_path):
+    """Written here from a description of it: real names and shapes in keys, experts stacked, and the files inside."""
+    files = pytest.importorskip("tests.support.gguf_files")
+    kept = [[0, 2, 3, 6], list(range(7)), [1, 2, 4, 5], [6, 5, 1, 0]]
+    folder = write(tmp_path / "small", peer, kept, SPEECH_IDS, semantic_head_rows=13)
+    tensors = read_tensors(folder)
+    for name in [name for name in tensors if ".experts.0." in name]:
+        experts = [tensors.pop(name.replace("experts.0", f"experts.{e}"), None) for e in range(7)]
+        tensors[name.replace("experts.0", "experts")] = np.stack([one for one in experts if one is not None])
+    tensors = {f"model_weights/{name}": one for name, one in tensors.items()} | {"codec_weights/a": np.ones(3, "f")}
+    inside = {"config.json": (folder / "config.json").read_bytes(), "codec/config.json": b"{}", **tokenizer_files()}
+    keys = {
+        "tensor_names": list(tensors),
+        "tensor_ranks": [one.ndim for one in tensors.values()],
+        "tensor_shapes": [size for one in tensors.values() for size in one.shape],
+        "embedded_files.names": list(inside),
+        "embedded_files.offsets": np.cumsum([0, *map(len, inside.values())]).tolist(),
+        "embedded_files.data": b"".join(inside.values()),
+    }
+    stored = {f"t{i}": (np.squeeze(one).view(np.uint8), "F32") for i, one in enumerate(tensors.values())}
+    files.write(tmp_path / "small.gguf", {f"audiocpp.{key}": value for key, value in keys.items()}, stored, "audiocpp")
+    model, expected = zoo.load(tmp_path / "small.gguf"), zoo.load(folder)
+    assert model.config == expected.config and model.tokenizer.encode("a") == [97]
+    np.testing.assert_array_equal(model.logits([[1, 2, 3]]), expected.logits([[1, 2, 3]]))

@@ -172,7 +172,7 @@ def test_no_token_is_dropped_when_one_device_gets_all(on):
 
 def test_quantised_weights_and_saving(on, folder, tmp_path):
     fp8, _ = write_fp8(folder, tmp_path, r"language_model.*(_proj|in_proj_qkv)\.weight|mlp\.experts", block=(16, 16))
-    for source, quantize in ((folder, "int4"), (fp8, None)):
+    for source, quantize in ((folder, "int4"), (folder, "mixed4"), (fp8, None)):
         models = [zoo.load(source, mesh=mesh, quantize=quantize) for mesh in (MESHES[0], "single")]
         assert_close(*(model.logits(IDS) for model in models))
         assert device_bytes(experts_of(models[0].params, 0)) * 4 == device_bytes(experts_of(models[1].params, 0))

@@ -119,8 +119,8 @@ def randomize(module, seed=0):
     return module.eval().requires_grad_(False)
 
 
-def save_model(name, folder):
-    model_type, options = MODELS[name]
+def save_model(name, folder, options=None):
+    model_type, options = MODELS[name][0], options or MODELS[name][1]
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(options))
     auto = transformers.AutoModelForImageTextToText if name in VISION_MODELS else transformers.AutoModelForCausalLM
     peer = randomize(auto.from_config(config, experts_implementation="eager"))

@@ -12,11 +12,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from zoo.api.loading import is_diffusers
+from zoo.api.loading import file_reader, is_diffusers
 from zoo.api.request import Request
 from zoo.checkpoint.names import NameTable
-from zoo.checkpoint.reader import Listing, Reader, own_reader
-from zoo.checkpoint.shards import Download, SafetensorsReader, pending_download
+from zoo.checkpoint.quantized import safetensors_reader
+from zoo.checkpoint.reader import Download, Listing, Reader
+from zoo.checkpoint.shards import SafetensorsReader
 from zoo.checkpoint.source import open_file, open_source
 from zoo.checkpoint.tensors import read_header
 from zoo.configs.fields import Fields, parse_json
@@ -30,7 +31,7 @@ from zoo.memory.footprint import cache_bytes
 from zoo.memory.offload.options import Offload
 from zoo.memory.placement import Placement
 from zoo.memory.plan import MemoryPlan
-from zoo.memory.remedies import remedies, spelled
+from zoo.memory.remedies import BY_QUALITY, remedies, spelled
 from zoo.vae import checkpoint, single_file
 
 
@@ -98,7 +99,7 @@ def inspect(
     """Describe a checkpoint without fetching its weights. The arguments are those of `load`."""
     request = Request.of(dtype, **options)
     held_in = request.dtype
-    reader, source = own_reader(model, revision, subfolder), None
+    reader, source = file_reader(model, revision, subfolder, request), None
     if reader is None and (file := open_file(model, revision=revision, subfolder=subfolder)):
         request.refuse_for_vae(file.name)
         found = single_file.describe(
@@ -107,7 +108,7 @@ def inspect(
         return _report("AutoencoderKL", found.table, found.listing, None, held_in)
     if reader is None:
         source = open_source(model, revision=revision, subfolder=subfolder, files=["config.json"])
-        reader = SafetensorsReader(source)
+        reader = safetensors_reader(source)
     values = parse_json(reader.files()["config.json"], "config.json")
     if source and is_diffusers(values):
         request.refuse_for_vae(source.name)
@@ -126,13 +127,13 @@ def inspect(
     return dataclasses.replace(
         report,
         weight_bytes=bytes_of(held),
-        quantized=tuple(sorted(format.kind for format in formats_in(held))),
+        quantized=tuple(sorted({format.kind for format in formats_in(held)})),
         idle_expert_parameters=idle,
         cache_bytes_per_row=2 * one - two,
         cache_bytes_per_token=two - one,
         plan=plan,
         placement=placement,
-        download=None if unlisted or source is None else pending_download(source, "model"),
+        download=None if unlisted else reader.download(),
     )
 
 
@@ -163,7 +164,7 @@ def _report(family: str, table: NameTable, listing: Listing, unlisted: str | Non
     )
 
 
-_ECONOMIES = ("int8", "int4", "offload")
+_ECONOMIES = (*BY_QUALITY, "offload")
 _OFFLOAD_ARGUMENTS = {"mesh", *(field.name for field in dataclasses.fields(Offload))}
 
 
@@ -173,7 +174,7 @@ def choose(
     """The arguments of `load` for the first of `models` that fits the memory and the disk. No weight is fetched.
 
     Args:
-        allow: What may be done to make a model fit before the next is tried: "int8", "int4" and "offload".
+        allow: What may be done to make a model fit before the next is tried: "int8", "mixed4", "int4", "offload".
         share: The part of the free device memory to plan with. Leave the rest for training or a second model.
         options: Arguments of `inspect`, such as `context`, `batch` and `dtype`. The result has them too.
     """
@@ -203,8 +204,8 @@ def _least_change(placement: Placement, plan: MemoryPlan, allow: Collection[str]
     if plan.fits:
         return {}
 
-    def allowed(name: str, value: Any) -> bool:
-        return value in allow if name == "quantize" else name in _OFFLOAD_ARGUMENTS and "offload" in allow
+    def allowed(name: str) -> bool:
+        return name == "quantize" or (name in _OFFLOAD_ARGUMENTS and "offload" in allow)
 
-    found = remedies(placement, plan)
-    return next((changes for changes in found if all(allowed(*change) for change in changes.items())), None)
+    found = remedies(placement, plan, [kind for kind in BY_QUALITY if kind in allow])
+    return next((changes for changes in found if all(map(allowed, changes))), None)

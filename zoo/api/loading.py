@@ -10,8 +10,9 @@ from jax.typing import DTypeLike
 from zoo.api.model import Model
 from zoo.api.opening import open_checkpoint
 from zoo.api.request import Request
-from zoo.checkpoint.reader import own_reader
-from zoo.checkpoint.shards import SafetensorsReader
+from zoo.checkpoint.gguf.files import find_gguf
+from zoo.checkpoint.quantized import safetensors_reader
+from zoo.checkpoint.reader import Reader, own_reader
 from zoo.checkpoint.source import open_file, open_source
 from zoo.compiling import keep_programs
 from zoo.configs.model import ModelConfig
@@ -40,13 +41,13 @@ def load(
     progress: bool | None = None,
     **options: Any,
 ) -> Any:
-    """Open a folder or a hub repository as a `Model`, or a diffusers checkpoint or single file as a `Vae`.
+    """Open a folder, a hub repository or a GGUF file as a `Model`, or a diffusers checkpoint or single file as a `Vae`.
 
     Args:
         dtype: "float32", "bfloat16" or "float16". The default suits the device.
         mesh: A `Mesh`, sizes such as "data=2,expert=4", "local" for this host's devices, or "single". By default
             a model is spread over every device.
-        quantize: "int8", "int4" or the kind of another `WeightFormat`, to hold the decoder's matrices in fewer bits.
+        quantize: "int8", "mixed4", "int4" or another `WeightFormat`'s kind, to hold the decoder in fewer bits.
         overrides: Keys of config.json to change, such as {"rope_scaling": {"rope_type": "yarn", "factor": 4}}.
         check_memory: Refuse a model whose memory plan does not fit, before any weight is read.
         progress: Whether to show a progress bar. By default terminals and notebooks get one.
@@ -62,7 +63,7 @@ def load(
     """
     request = Request.of(dtype, mesh, quantize=quantize, **options)
     keep_programs()
-    reader = own_reader(model, revision, subfolder)
+    reader = file_reader(model, revision, subfolder, request)
     if reader is None and (file := open_file(model, revision=revision, subfolder=subfolder)):
         request.refuse_for_vae(file.name)
         return load_vae(file, {}, overrides or {}, dtype=dtype, mesh=request.vae_mesh, progress=progress)
@@ -71,7 +72,7 @@ def load(
         if is_diffusers(values := source.read_json("config.json")):
             request.refuse_for_vae(source.name)
             return load_vae(source, values, overrides or {}, dtype=dtype, mesh=request.vae_mesh, progress=progress)
-        reader = SafetensorsReader(source)
+        reader = safetensors_reader(source)
     opened = open_checkpoint(os.fspath(model), reader, reader.files(), overrides, request, check_memory=check_memory)
     return opened.model(opened.placement.read(opened.origin.tensors, progress))
 
@@ -98,6 +99,15 @@ def random(
         raise InputError(f"{model!r} is neither a config nor a preset; the presets are {', '.join(presets)}")
     params = random_params(config, seed, request.dtype, request.quantize, request.mesh_for(config))
     return Model(config, params, request.dtype, Processor(config, sight=read_sight(config, {})), Settings(), None)
+
+
+def file_reader(model: object, revision: str | None, subfolder: str | None, request: Request) -> Reader | None:
+    """For a checkpoint that is no folder of safetensors. A user's reader comes first."""
+    if (reader := own_reader(model, revision, subfolder)) or (found := find_gguf(model, revision, subfolder)) is None:
+        return reader
+    from zoo.checkpoint.gguf.reader import GgufReader
+
+    return GgufReader(*found, text_only=request.only == "text")
 
 
 def is_diffusers(values: Mapping[str, Any]) -> bool:

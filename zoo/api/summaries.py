@@ -19,7 +19,7 @@ def weight_totals(model: Any) -> tuple[int, str, int]:
     """The number of parameters, their types and their bytes, wherever they are held."""
     weights = list(weight_layouts(model).values())
     count = sum(math.prod(leaf.shape) for _, leaf in leaves_of(layouts(savable_params(model))))
-    types = " and ".join([model.dtype.name, *sorted(format.kind for format in formats_in(weights))])
+    types = " and ".join([model.dtype.name, *sorted({format.kind for format in formats_in(weights)})])
     return count, types, bytes_of(weights)
 
 

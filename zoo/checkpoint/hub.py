@@ -69,6 +69,29 @@ def cached_snapshot(repository: str, revision: str | None) -> Path | None:
     return None
 
 
+def list_files(repository: str, revision: str | None) -> tuple[Path, dict[str, int]]:
+    """Where the revision's snapshot is cached, and the size of each of its files. None is fetched."""
+    from huggingface_hub import RepoFile, list_repo_tree
+
+    snapshot = download(repository, served_commit(repository, revision), "", [])
+    with _explained(repository, revision):
+        entries = list_repo_tree(repository, revision=snapshot.name, recursive=True)
+        return snapshot, {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+
+
+def remote_bytes(repository: str, revision: str | None, path: str, start: int, count: int) -> bytes:
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+    url = hf_hub_url(repository, path, revision=revision)
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
+    with _explained(repository, revision), get_session().stream("GET", url, headers=headers) as response:
+        hf_raise_for_status(response)
+        if response.status_code != 206:
+            raise OSError("it does not serve parts of files")
+        return response.read()
+
+
 def remote_shapes(repository: str, revision: str | None, path: str) -> dict[str, tuple[int, ...]] | None:
     """The shapes in a safetensors file, from its header alone; None if there is no such file."""
     from huggingface_hub import errors, parse_safetensors_file_metadata

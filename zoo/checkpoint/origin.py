@@ -21,6 +21,7 @@ from zoo.configs import quantization
 from zoo.configs.fields import parse_json
 from zoo.configs.model import ModelConfig
 from zoo.errors import CheckpointError
+from zoo.layers.packed import is_packed
 from zoo.layers.quantized import Quantized, Stacked, formats_in
 from zoo.layers.weights import Params, leaves_of, shape_of
 
@@ -74,7 +75,9 @@ class Origin:
             )
         values = parse_json(self.files["config.json"], "config.json")
         values.pop(quantization.KEY, None)
-        values |= quantization.write_quantization(min(held - {"int8"}, default="int8")) if held else {}
+        if held:
+            rarest = min((kind for kind in held - {"int8"} if not is_packed(kind)), default="int8")
+            values |= quantization.write_quantization(rarest, packed=any(map(is_packed, held)))
         return {**self.files, "config.json": json.dumps(values, indent=2).encode()}
 
     def tensors_of(self, params: Params) -> Iterator[tuple[str, np.ndarray]]:
@@ -117,14 +120,15 @@ class Origin:
 
     def find_again(self) -> dict[str, Tensor]:
         """The files may have been saved over or deleted since they were loaded."""
-        files, found = self.stored_files(), {n: t for n, t in self.tensors.items() if not isinstance(t, StoredTensor)}
+        files, found = self.stored_files(), dict[str, Tensor]()
         for file in files:
             with contextlib.suppress(CheckpointError):
                 found |= read_header(file)
         for folder in {file.parent for file in files}:
             with contextlib.suppress(CheckpointError):
                 found |= open_tensors(Source(str(folder), folder), self.stem)
-        return found
+        found |= {name: tensor for name, tensor in self.tensors.items() if not isinstance(tensor, StoredTensor)}
+        return {name: found[name] for name in self.tensors if name in found}
 
     def _quantized_tensors(self, entry: Entry, region: Quantized) -> Iterator[tuple[str, np.ndarray]]:
         names, values, scales = tensor_names(entry.name, region.format), region.values, region.scales

@@ -162,7 +162,8 @@ def _check_types(entry: Entry, tensors: Mapping[str, Tensor], dtype: np.dtype) -
     held = jax.tree.leaves(layout((1, 1), entry.format, dtype))
     for tensor, wanted in zip(stored, held, strict=True):
         converts = entry.format is None or (entry.format.kind == "fp8" and tensor is stored[1])
-        if converts and (not jnp.issubdtype(tensor.dtype, jnp.floating) or tensor.dtype.itemsize < 2):
+        is_wide = jnp.issubdtype(tensor.dtype, jnp.floating) and tensor.dtype.itemsize > 1
+        if converts and not is_wide and not (entry.format and tensor.dtype == jnp.float8_e8m0fnu):
             raise CheckpointError(f"tensor {tensor.name} is {tensor.dtype}, but the checkpoint has no scales for it")
         if not converts and tensor.dtype != wanted.dtype:
             raise CheckpointError(f"the quantised tensor {tensor.name} is {tensor.dtype}, not {wanted.dtype}")

@@ -5,9 +5,11 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from zoo.display import byte_size
 from zoo.errors import CheckpointError
 
 # Tensor name -> shape, or None where only an index was read.
@@ -31,6 +33,20 @@ class Tensor(abc.ABC):
         """A run of the first axis, or the whole."""
 
 
+class Download(NamedTuple):
+    """In bytes. `free` is on the disk that holds the hub's cache."""
+
+    size: int
+    free: int
+
+    @property
+    def fits(self) -> bool:
+        return self.size <= self.free
+
+    def __str__(self) -> str:
+        return f"{byte_size(self.size)}, with {byte_size(self.free)} free on the disk"
+
+
 class Reader(abc.ABC):
     """Subclass it as `class Mine(Reader, suffix=".mine")`, with an `__init__(path)`, for `zoo.load` to use."""
 
@@ -52,6 +68,10 @@ class Reader(abc.ABC):
     def listing(self, *, will_read: bool) -> Listing:
         """Of every tensor. A reader that has to download should do so only if they `will_read`."""
         return {name: tensor.shape for name, tensor in self.tensors(lambda name: True).items()}
+
+    def download(self) -> Download | None:
+        """What `tensors` would have to fetch, if that is known."""
+        return None
 
 
 def own_reader(model: object, revision: str | None, subfolder: str | None) -> Reader | None:

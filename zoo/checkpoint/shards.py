@@ -4,13 +4,11 @@ import dataclasses
 import shutil
 from collections.abc import Callable
 from pathlib import PurePosixPath, PureWindowsPath
-from typing import NamedTuple
 
-from zoo.checkpoint.reader import Listing, Reader
+from zoo.checkpoint.reader import Download, Listing, Reader
 from zoo.checkpoint.source import Source
 from zoo.checkpoint.tensors import StoredTensor, read_header
 from zoo.configs.fields import Fields, parse_json
-from zoo.display import byte_size
 from zoo.errors import CheckpointError
 
 
@@ -30,6 +28,9 @@ class SafetensorsReader(Reader):
         if will_read and read_index(self.source, self.stem) is None:
             return super().listing(will_read=True)
         return _list_tensors(self.source, self.stem)
+
+    def download(self) -> Download | None:
+        return _pending_download(self.source, self.stem)
 
 
 def read_index(source: Source, stem: str) -> dict[str, str] | None:
@@ -87,28 +88,12 @@ def _read_headers(source: Source, index: dict[str, str] | None, single: str) -> 
 
 
 def _no_weights(source: Source, single: str) -> CheckpointError:
-    others = sorted(
-        path.name for kind in ("bin", "pt", "pth", "ckpt", "gguf") for path in source.folder.glob(f"*.{kind}")
-    )
-    hint = f"; {others[0]} is not read, so convert it to safetensors" if others else ""
+    others = sorted(path.name for kind in ("bin", "pt", "pth", "ckpt") for path in source.folder.glob(f"*.{kind}"))
+    hint = f"; {others[0]} is not read, so convert it to safetensors" if others else source.gguf_hint()
     return CheckpointError(f"{source.name} has neither {single} nor {single}.index.json{hint}")
 
 
-class Download(NamedTuple):
-    """In bytes. `free` is on the disk that holds the hub's cache."""
-
-    size: int
-    free: int
-
-    @property
-    def fits(self) -> bool:
-        return self.size <= self.free
-
-    def __str__(self) -> str:
-        return f"{byte_size(self.size)}, with {byte_size(self.free)} free on the disk"
-
-
-def pending_download(source: Source, stem: str) -> Download | None:
+def _pending_download(source: Source, stem: str) -> Download | None:
     """None if nothing is missing, or if no index states the size, as for a checkpoint in one file."""
     if source.repository is None or (index := read_index(source, stem)) is None:
         return None

@@ -1,5 +1,6 @@
 """A checkpoint's files, from a folder or from the Hugging Face hub."""
 
+import contextlib
 import dataclasses
 import glob
 import os
@@ -9,8 +10,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from zoo.checkpoint import hub
-from zoo.checkpoint.tensors import GGUF
 from zoo.configs.fields import parse_json
+from zoo.display import byte_size
 from zoo.errors import CheckpointError
 
 TOKENIZER_FILES = (
@@ -26,13 +27,16 @@ TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/tool_use.jin
 MEDIA_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 # What describes a model besides its weights. `save` writes these back.
 SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *TEMPLATE_FILES, *MEDIA_FILES)
+# Older exports say how they are quantised in these alone.
+MODELOPT_FILE = "hf_quant_config.json"
+QUANTIZATION_FILES = (MODELOPT_FILE, "quantize_config.json")
 _PROCESSOR_SECTIONS = ("image_processor", "video_processor")
 _INDEXES = ("model.safetensors.index.json", "diffusion_pytorch_model.safetensors.index.json")
 MAX_SMALL_FILE_BYTES = 64 * 2**20
 # A checkpoint of the user's own with one of these names comes first.
 _SHIPPED = {name: Path(__file__).parents[1] / "demo" / "checkpoints" / name for name in ("demo", "demo-vae")}
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_HUB_FILE = re.compile(rf"({_HUB_ID.pattern})/(.+)")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_FILE = re.compile(rf"({HUB_ID.pattern})/(.+)")
 _SAFE_SUFFIXES, _PICKLE_SUFFIXES = (".safetensors", ".sft"), (".ckpt", ".bin", ".pt", ".pth")
 
 
@@ -61,6 +65,15 @@ class Source:
         """The object in a small file that is known to be there."""
         return parse_json(self.small_files([name])[name], name)
 
+    def gguf_hint(self) -> str:
+        """For an error about a repository that may hold GGUF files, though its name does not say so."""
+        with contextlib.suppress(CheckpointError):
+            sizes = hub.list_files(self.repository, self.commit)[1] if self.repository else {}
+            if files := sorted((size, name) for name, size in sizes.items() if name.lower().endswith(".gguf")):
+                lines = (f"{self.repository}/{name}  {byte_size(size)}" for size, name in files)
+                return "\n  ".join(["; give one of its GGUF files:", *lines])
+        return ""
+
     def remote_shapes(self, file: str) -> dict[str, tuple[int, ...]] | None:
         """The shapes in a safetensors file on the hub, from its header alone; None if there is no such file."""
         if self.repository is None:
@@ -88,11 +101,9 @@ def open_source(
         if revision is not None:
             raise CheckpointError(f"revision={revision!r} applies to hub repositories, but {name} is a local folder")
         source = Source(name, local.absolute() / subfolder)
-    elif name.lower().endswith(".gguf"):
-        raise CheckpointError(f"{name} is {GGUF}")
     elif local.exists():
         raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the safetensors weights")
-    elif isinstance(model, str) and _HUB_ID.fullmatch(name):
+    elif isinstance(model, str) and HUB_ID.fullmatch(name):
         snapshot = _snapshot(name, hub.served_commit(name, revision), subfolder, files, text_only)
         source = Source(name, snapshot / subfolder, name, snapshot.name, subfolder)
     else:
@@ -104,15 +115,11 @@ def open_source(
             raise CheckpointError(f"{PurePosixPath(name, subfolder)} has no {marker}")
         if (source.folder / "adapter_config.json").is_file():
             raise CheckpointError(f"{name} is an adapter; load its base model, and use with_adapter or --adapter")
-        if gguf := min(source.folder.glob("*.gguf"), default=None):
-            raise CheckpointError(f"{gguf} is {GGUF}")
-        if source.repository is not None and name.lower().endswith("gguf"):
-            raise CheckpointError(f"{name} has no config.json, and by its name holds {GGUF}")
         if (source.folder / "model_index.json").is_file():
             # Of a diffusers pipeline, the VAE is the only part that we run.
             return open_source(model, revision=revision, subfolder=str(PurePosixPath(subfolder, "vae")), files=files)
         bare = next(source.folder.glob("*.safetensors"), None)
-        hint = f"; if {bare.name} is a VAE, give that file" if bare else ""
+        hint = f"; if {bare.name} is a VAE, give that file" if bare else source.gguf_hint()
         raise CheckpointError(f"{PurePosixPath(name, subfolder)} has no config.json{hint}")
     return source
 
@@ -130,7 +137,8 @@ def unread_files(files: Mapping[str, bytes]) -> set[str]:
 
 def _snapshot(repository: str, revision: str | None, subfolder: str, files: Collection[str], text_only: bool) -> Path:
     try:
-        return hub.download(repository, revision, subfolder, [*files, "*.safetensors.index.json", "model_index.json"])
+        others = "*.safetensors.index.json", "model_index.json", *QUANTIZATION_FILES
+        return hub.download(repository, revision, subfolder, [*files, *others])
     except CheckpointError:
         # Offline, the cache may have been filled by a tool that takes fewer files than we would keep.
         if (snapshot := hub.cached_snapshot(repository, revision)) is None:
@@ -150,10 +158,10 @@ def open_file(model: object, *, revision: str | None = None, subfolder: str | No
     if local.suffix.lower() not in (*_SAFE_SUFFIXES, *_PICKLE_SUFFIXES) or local.is_dir():
         return None
     remote = isinstance(model, str) and not Path(local.parts[0]).exists()
-    if remote and _HUB_ID.fullmatch(name):
+    if remote and HUB_ID.fullmatch(name):
         # A repository may have a name such as owner/model.sft.
         return None
-    on_hub = _HUB_FILE.fullmatch(name) if remote else None
+    on_hub = HUB_FILE.fullmatch(name) if remote else None
     if not on_hub and not local.exists():
         raise CheckpointError(f"{name} does not exist")
     if local.suffix.lower() in _PICKLE_SUFFIXES:

@@ -24,18 +24,18 @@ DTYPES: dict[str, np.dtype] = {
         "BF16": ml_dtypes.bfloat16,
         "F8_E4M3": ml_dtypes.float8_e4m3fn,
         "F8_E5M2": ml_dtypes.float8_e5m2,
+        "F8_E8M0": ml_dtypes.float8_e8m0fnu,
         "BOOL": np.bool_,
         **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
         **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     }.items()
 }
-GGUF = "a GGUF file, which is not supported; load the safetensors checkpoint with quantize= instead"
 # One thread fills fresh memory at a fraction of the speed at which a device takes it.
 _READ_THREADS, _LEAST_PIECE = 8, 2**22
 _LONGEST_HEADER = 100_000_000
 _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
-    b"GGUF": GGUF,
+    b"GGUF": "a GGUF file; give it a name that ends in .gguf",
     b"PK\x03\x04": "a pickled PyTorch file, which could run code; convert it to safetensors",
 }
 

@@ -40,7 +40,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="the default suits the device")
     parser.add_argument("--mesh", help='such as "data=2,expert=4", "local" or "single"; by default every device')
     group = parser.add_argument_group("memory (language models)")
-    group.add_argument("--quantize", choices=("int8", "int4"), help="hold the decoder's matrices in fewer bits")
+    group.add_argument(
+        "--quantize", choices=("int8", "mixed4", "int4"), help="hold the decoder's matrices in fewer bits"
+    )
     for name, text in _MEMORY_FLAGS.items():
         group.add_argument("--" + name.replace("_", "-"), action="store_true", default=None, help=text)
     for name, text in _MEMORY_COUNTS.items():

@@ -7,14 +7,9 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from zoo.configs.fields import Fields, parse_json
+from zoo.configs.words import QWEN3_5_WORDS, QWEN_WORDS
 from zoo.errors import CheckpointError
 
-# How Qwen cuts text into words. It is stored in tokenizer.json, but not in vocab.json or merges.txt.
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# Qwen3.5 keeps a combining mark with its letter.
-_QWEN3_5_WORDS = _QWEN_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 _QWEN_CLASSES = ("Qwen2Tokenizer", "Qwen3_5Tokenizer")
 # Older configs leave these to the tokenizer's class.
 _IMPLIED_TOKENS = {
@@ -111,7 +106,7 @@ def _is_qwen3_5(files: Mapping[str, bytes], settings: Fields) -> bool:
 
 
 def _cut_as_qwen(pipeline: tokenizers.Tokenizer, files: Mapping[str, bytes], settings: Fields) -> None:
-    usual = _QWEN3_5_WORDS if _is_qwen3_5(files, settings) else _QWEN_WORDS
+    usual = QWEN3_5_WORDS if _is_qwen3_5(files, settings) else QWEN_WORDS
     try:
         words = tokenizers.Regex(settings.get("pretokenize_regex", usual))
     except Exception as error:

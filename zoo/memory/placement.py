@@ -17,11 +17,11 @@ from zoo.checkpoint.reader import Tensor
 from zoo.checkpoint.tensors import MappedFiles
 from zoo.configs.decoder import DecoderConfig, MoeConfig
 from zoo.configs.model import ModelConfig
-from zoo.configs.quantization import INT4, INT8, Format
+from zoo.configs.quantization import INT8, Format
 from zoo.errors import InputError
 from zoo.language_model import quantized_formats
 from zoo.layers.kernels.dispatch import target_device
-from zoo.layers.quantized import Stacked, layout
+from zoo.layers.quantized import Stacked, bytes_of, layout
 from zoo.layers.weights import Params, Path, dtype_of, nest, shape_of
 from zoo.memory.offload.cached import CachedExperts
 from zoo.memory.offload.on_cpu import CpuExperts, cpu_device
@@ -52,12 +52,20 @@ class Placement:
         return {path: {entry.format for entry in entries} for path, entries in self.table.entries.items()}
 
     @functools.cached_property
+    def narrow_formats(self) -> set[str]:
+        """The kinds that the checkpoint has of fewer than 8 bits a weight."""
+        formats = set().union(*self.stored_formats.values())
+        return {one.kind for one in formats if one and bytes_of(layout((1, 1024), one, self.dtype)) < 1024}
+
+    @functools.cached_property
     def targets(self) -> dict[Path, Format]:
         """The weights that `quantize` applies to. It leaves none in FP8, so that a saved copy has one scheme."""
         if self.quantize is None:
             return {}
-        if self.quantize == INT8 and any(INT4 in formats for formats in self.stored_formats.values()):
-            raise InputError('this checkpoint is int4, so quantize="int8" would only make it larger')
+        if self.quantize == INT8 and self.narrow_formats:
+            raise InputError(
+                f'this checkpoint is {min(self.narrow_formats)}, so quantize="int8" would only make it larger'
+            )
         already = {path: INT8 for path, formats in self.stored_formats.items() if formats != {None}}
         return already | quantized_formats(self.table.weights, self.quantize)
 

@@ -2,16 +2,18 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
-from zoo.configs.quantization import INT4, INT8
+from zoo.configs.quantization import QUANTIZE_OPTIONS
 from zoo.errors import MemoryPlanError
 from zoo.layers.kernels.dispatch import cuda_generation, on_cpu
 from zoo.memory.placement import Placement
 from zoo.memory.plan import MemoryPlan, WeightSizes
+
+BY_QUALITY = ("int8", "mixed4", "int4")
 
 
 def check_fit(name: str, placement: Placement, plan: MemoryPlan) -> None:
@@ -24,12 +26,12 @@ def check_fit(name: str, placement: Placement, plan: MemoryPlan) -> None:
     raise MemoryPlanError("\n".join([*lines, "check_memory=False loads it anyway."]))
 
 
-def remedies(placement: Placement, plan: MemoryPlan) -> list[dict[str, Any]]:
+def remedies(placement: Placement, plan: MemoryPlan, kinds: Sequence[str] = BY_QUALITY) -> list[dict[str, Any]]:
     """Arguments that would each make it fit, roughly from the least to the most costly in speed or quality."""
     found: list[dict[str, Any]] = [
         changes for changes in _smaller_workloads(plan) if plan.for_workload(**changes).fits
     ][:1]
-    encodings = [(changes, other, other.layouts) for changes, other in _encodings(placement)]
+    encodings = [(changes, other, other.layouts) for changes, other in _encodings(placement, kinds)]
     unfit = []
     for changes, other, layouts in encodings:
         if _fits(plan, other, layouts):
@@ -62,14 +64,15 @@ def _smaller_workloads(plan: MemoryPlan) -> Iterator[dict[str, int]]:
             yield {name: size}
 
 
-def _encodings(placement: Placement) -> Iterator[tuple[dict[str, Any], Placement]]:
+def _encodings(placement: Placement, kinds: Sequence[str]) -> Iterator[tuple[dict[str, Any], Placement]]:
     yield {}, placement
     if placement.dtype == jnp.float32:
         yield {"dtype": "bfloat16"}, dataclasses.replace(placement, dtype=jnp.dtype("bfloat16"))
-    if placement.quantize != INT4 and not any(INT4 in formats for formats in placement.stored_formats.values()):
-        for name, format in (("int8", INT8), ("int4", INT4)):
-            if format != placement.quantize:
-                yield {"quantize": name}, dataclasses.replace(placement, quantize=format)
+    formats = [QUANTIZE_OPTIONS[kind] for kind in BY_QUALITY]
+    smaller = BY_QUALITY[formats.index(placement.quantize) + 1 :] if placement.quantize in formats else BY_QUALITY
+    for kind in kinds:
+        if kind in smaller and not placement.narrow_formats:
+            yield {"quantize": kind}, dataclasses.replace(placement, quantize=QUANTIZE_OPTIONS[kind])
 
 
 def _offloads(placement: Placement) -> Iterable[list[dict[str, Any]]]:

@@ -13,6 +13,8 @@ from typing import Any
 from zoo.api.loading import is_diffusers, load
 from zoo.api.opening import open_checkpoint
 from zoo.api.request import Request
+from zoo.checkpoint.gguf.files import find_gguf
+from zoo.checkpoint.quantized import safetensors_reader
 from zoo.checkpoint.shards import SafetensorsReader
 from zoo.checkpoint.source import Source, open_file, open_source
 from zoo.configs import quantization
@@ -50,6 +52,8 @@ def verify(
     if not isinstance(prompt, str | None):
         raise InputError(f"the prompt must be a string, not {type(prompt).__name__}")
     where: dict[str, Any] = {"revision": revision, "subfolder": subfolder}
+    if find_gguf(model, **where):
+        raise NoReferenceError(f"{model} is a GGUF file, which is not compared; verify the model that it was made from")
     file = open_file(model, **where)
     if file is None and not is_diffusers((source := open_source(model, **where)).read_json("config.json")):
         _check_comparable(source, overrides)
@@ -91,6 +95,8 @@ def _of_language_model(
 
 def _check_comparable(source: Source, overrides: Mapping[str, Any] | None) -> None:
     """Before any weight is fetched."""
+    if not isinstance(safetensors_reader(source), SafetensorsReader):
+        raise NoReferenceError(f"{source.name} is quantised in a way that is not compared; verify the 16-bit model")
     values = source.read_json("config.json")
     with warnings.catch_warnings(action="ignore"):  # Opening the checkpoint gives them again.
         config = read_config(values, overrides)
@@ -98,7 +104,7 @@ def _check_comparable(source: Source, overrides: Mapping[str, Any] | None) -> No
         reason = f"transformers has no {config.family} model, and a checkpoint's own code is never run"
     elif len({moe.experts for moe in config.decoder.routed}) > 1:
         reason = "its layers have unequal numbers of experts, which transformers cannot load; verify the unpruned model"
-    elif quantization.KEY in Fields(values) and quantization.read_fp8_format(Fields(values)) is None:
+    elif quantization.is_ours(Fields(values)):
         reason = "it was quantised by zoo, which transformers cannot load; verify the model that it was made from"
     else:
         return
