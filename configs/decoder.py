@@ -176,7 +176,8 @@ class BlockConfig:
 class DecoderConfig:
     """A head with `head_token_ids` has one row for each of them, in that order, in place of the whole vocabulary.
 
-    `embedding_scale` multiplies the first layer's input, and `logit_divisor` divides the head's output.
+    `embedding_scale` multiplies the first layer's input, and `logit_divisor` divides the head's output. A `headless`
+    decoder gives hidden states alone; its `tied_head` is set, so that it has no weights for one.
     """
 
     vocab_size: int
@@ -189,6 +190,7 @@ class DecoderConfig:
     head_token_ids: tuple[int, ...] | None = field(default=None, repr=False)
     embedding_scale: float | None = None
     logit_divisor: float | None = None
+    headless: bool | None = None
 
     @property
     def routed_layers(self) -> dict[int, MoeConfig]:

@@ -29,7 +29,16 @@ class Llama3Scaling:
     slow_turns: float
 
 
-RopeScaling = LinearScaling | YarnScaling | Llama3Scaling
+@dataclass(frozen=True)
+class LongRopeScaling:
+    """Each pair is slowed by a factor of its own."""
+
+    factors: tuple[float, ...]
+    original_context: int
+    magnitude: float
+
+
+RopeScaling = LinearScaling | YarnScaling | Llama3Scaling | LongRopeScaling
 RopeLayout = Literal["interleaved", "sectioned", "spatial_first"]
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zoo.configs.rope import LinearScaling, Llama3Scaling, RopeConfig, YarnScaling
+from zoo.configs.rope import LinearScaling, Llama3Scaling, LongRopeScaling, RopeConfig, YarnScaling
 
 
 class Rotation(NamedTuple):
@@ -40,6 +40,8 @@ def frequencies(config: RopeConfig) -> np.ndarray:
     match config.scaling:
         case None:
             return base
+        case LongRopeScaling(factors=factors):
+            return base / np.array(factors, np.float32)
         case LinearScaling():
             slowed = np.ones_like(base)
         case YarnScaling():
@@ -79,7 +81,7 @@ def text_rotation(config: RopeConfig, positions: jax.Array) -> Rotation:
     axes = position_axes(config)
     time, height, width = positions[..., None].astype(jnp.float32)
     angles = jnp.where(axes == 0, time, jnp.where(axes == 1, height, width)) * frequencies(config)
-    magnitude = config.scaling.magnitude if isinstance(config.scaling, YarnScaling) else 1.0
+    magnitude = config.scaling.magnitude if isinstance(config.scaling, YarnScaling | LongRopeScaling) else 1.0
     return Rotation(jnp.cos(angles) * magnitude, jnp.sin(angles) * magnitude)
 
 

@@ -20,6 +20,12 @@ def test_presets_survive_config_json(name):
     [
         ({"model_type": "gemma9"}, "model_type is 'gemma9', which is not implemented; supported: "),
         ({"model_type": None}, "model_type is missing"),
+        ({"model_type": "hunyuan_vl"}, "this is HunyuanOCR"),
+        ({"model_type": None, "architecture": "voxcpm2"}, "this is VoxCPM"),
+        (
+            {"rope_scaling": {"rope_type": "longrope", "short_factor": [1], "long_factor": [1]}},
+            "short_factor must be",
+        ),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0"),
         ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),

@@ -14,6 +14,7 @@ from zoo.configs.quantization import Format, read_fp8_format
 from zoo.engine.settings import read_defaults
 from zoo.families.prefixes import Prefixes
 from zoo.families.registry import family_of, read_config
+from zoo.inputs.chat import read_chat_template
 
 pytestmark = pytest.mark.filterwarnings("error:config.json has keys", "error:generation_config.json sets")
 
@@ -148,3 +149,35 @@ def listing_of(name):
 def test_names_and_shapes_of_published_listings(name):
     config = published_config(f"../published-next/{name}")
     assert family_of(config).name_table(config, {}).stored_shapes() == listing_of(f"../published-next/{name}")
+
+
+def test_minicpm4():
+    decoder = published_config("../published-next/minicpm4-8b").decoder
+    assert (decoder.embedding_scale, decoder.logit_divisor, decoder.context_length) == (12, 16, 32_768)
+    assert decoder.blocks[0].branch_scale == pytest.approx(0.24749, rel=1e-4)
+    assert (decoder.rope.scaling.magnitude, len(decoder.rope.scaling.factors)) == (1, 64)
+
+
+@pytest.mark.parametrize(("name", "model"), [("hunyuanocr-1.5", "HunyuanOCR"), ("deepseek-ocr-2", "DeepSeek-OCR")])
+def test_models_that_are_still_to_come_are_refused_by_name(name, model):
+    with pytest.raises(zoo.ConfigError, match=f"this is {model}"):
+        published_config(f"../published-next/{name}")
+
+
+def test_qwen3_8_and_its_reasoning_effort(hybrid):
+    name = "../published-next/qwen3.8-27b"
+    assert published_config(name).family == "qwen3_5"
+    processor = dataclasses.replace(hybrid.processor, template=read_chat_template(published_files(name)))
+    model = dataclasses.replace(hybrid, processor=processor)
+
+    def shown(**options):
+        return model.tokenizer.decode(model.prepare("Hi", **options).token_ids[0])
+
+    assert shown() == shown(reasoning_effort="xhigh") != shown(reasoning_effort="low")
+    assert shown(reasoning_effort="low") == shown(template_options={"reasoning_effort": "low"})
+    (record,) = model.generate_rows([{"prompt": "Hi", "reasoning_effort": "medium"}], max_new_tokens=1)
+    assert record["prompt_tokens"] == model.prepare("Hi", reasoning_effort="medium").token_ids.size
+    with pytest.raises(zoo.InputError, match="Unexpected reasoning effort high"):
+        shown(reasoning_effort="high")
+    with pytest.raises(zoo.InputError, match="does not use reasoning_effort"):
+        hybrid.prepare("Hi", reasoning_effort="low")

@@ -1,12 +1,17 @@
 """Every family's decoder against transformers, through a folder that transformers saved."""
 
+import copy
+import json
+
 import numpy as np
 import pytest
 
 import zoo
+from tests.support import tokenizer
 from tests.support.compare import assert_close, relative_error
 from tests.support.engine import assert_drafts_change_nothing
 from tests.support.tiny import token_ids
+from zoo.families.registry import read_config, write_config
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -68,6 +73,34 @@ def test_rope_overrides(saved, name, scaling):
     expected = scaled(input_ids=torch.tensor(ids).long()).logits.numpy()
     assert_close(zoo.load(folder, overrides={"rope_scaling": scaling}).logits(ids), expected)
     assert relative_error(plain.logits(ids), expected) > 1e-3
+
+
+def test_longrope_with_two_lists_keeps_to_the_short_context_unless_told(saved, tmp_path):
+    long = [2.0, 3.0, 5.0, 30.0]
+    options = reference.MODELS["mistral"][1] | {"rope_parameters": reference.LONGROPE | {"long_factor": long}}
+    peer, ids = reference.save_model("mistral", tmp_path, options), token_ids(1, 150)
+    with pytest.warns(UserWarning, match="the context is 64 tokens, not 4,096"):
+        short = zoo.load(tmp_path)
+    assert_close(short.logits(ids[:, :64]), peer(torch.tensor(ids[:, :64]).long()).logits.numpy())
+    with pytest.raises(zoo.CapacityError):
+        short.logits(ids)
+    longer = zoo.load(tmp_path, overrides={"rope_scaling": {"short_factor": long}})
+    assert_close(longer.logits(ids), peer(torch.tensor(ids).long()).logits.numpy())
+
+
+def test_minicpm_is_granite_with_its_multipliers(tmp_path):
+    shared = reference.TEXT | {"head_dim": 8, "rope_parameters": reference.LONGROPE, "tie_word_embeddings": False}
+    multipliers = {"embedding_multiplier": 12, "residual_multiplier": 1.4 / 3**0.5, "logits_scaling": 60 / 16}
+    config = transformers.GraniteConfig(**copy.deepcopy(shared), **multipliers, attention_multiplier=8**-0.5)
+    (peer := reference.randomize(transformers.GraniteForCausalLM(config))).save_pretrained(tmp_path)
+    own = {"model_type": "minicpm", "scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 16}
+    (tmp_path / "config.json").write_text(json.dumps(shared | own))
+    tokenizer.write_tokenizer(tmp_path)
+    tokenizer.put_around(tmp_path, "<|endoftext|> $A")
+    model, ids = zoo.load(tmp_path), token_ids(1, 150)
+    assert_close(model.logits(ids), peer(torch.tensor(ids).long()).logits.numpy())
+    assert read_config(write_config(model.config)) == model.config
+    assert model.prepare("Hi").token_ids[0, :2].tolist() == [tokenizer.END_OF_TEXT, tokenizer.IM_START]
 
 
 @pytest.mark.parametrize("name", reference.MODELS)

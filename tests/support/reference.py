@@ -59,6 +59,8 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 96,
 }
+LONGROPE = {"rope_type": "longrope", "rope_theta": 300.0, "original_max_position_embeddings": 64}
+LONGROPE |= {"short_factor": [0.9, 1.5, 2.5, 7.0], "long_factor": [0.9, 1.5, 2.5, 7.0]}
 
 
 def seeing(text, tower, **others):
@@ -75,6 +77,7 @@ def seeing(text, tower, **others):
 
 TEXT_MODELS = {
     "llama": ("llama", TEXT | {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3}),
+    "mistral": ("mistral", TEXT | {"sliding_window": 11, "head_dim": 8, "rope_parameters": LONGROPE}),
     "qwen2": ("qwen2", TEXT | WINDOW | {"max_window_layers": 1, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", TEXT | {"head_dim": 16, "rope_parameters": YARN}),
     "qwen3_moe": ("qwen3_moe", TEXT | EXPERTS | WINDOW | {"mlp_only_layers": [1], "norm_topk_prob": False}),

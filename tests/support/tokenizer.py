@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 END_OF_TEXT, IM_START, IM_END, VISION_START, VISION_END, IMAGE_PAD, VIDEO_PAD, THINK, END_THINK = range(256, 265)
 VOCAB_SIZE = 265
@@ -100,3 +100,11 @@ def write_tokenizer(folder, *, template=TEMPLATE):
     for name, content in tokenizer_files(template=template).items():
         (folder / name).write_bytes(content)
     return folder
+
+
+def put_around(folder, template, words=()):
+    """Gives the folder's tokenizer a rule such as "$A <|endoftext|>", and these words as single tokens."""
+    pipeline = Tokenizer.from_file(file := str(Path(folder) / "tokenizer.json"))
+    pipeline.post_processor = processors.TemplateProcessing(template, special_tokens=[("<|endoftext|>", END_OF_TEXT)])
+    pipeline.add_tokens(list(words))
+    pipeline.save(file)

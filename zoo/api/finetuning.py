@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from zoo.api.model import Model
-from zoo.engine.settings import check_names
+from zoo.arguments import check_names
 from zoo.errors import InputError, ZooError
 from zoo.layers.modules import refuse_replacements
 from zoo.models.explicit import with_auto_axes

@@ -117,7 +117,7 @@ def inspect(
         return _report("AutoencoderKL", checkpoint.name_table(vae, listing), listing, unlisted, held_in)
     config = read_config(values, overrides)
     listing, unlisted = _try_listing(reader)
-    request.check(config, os.fspath(model))
+    request.check(config := request.prefixes.for_listing(config, listing), os.fspath(model))
     table = request.prefixes.name_table(config, listing, read_fp8_format(Fields(values)))
     report = _report(config.family, table, listing, unlisted, held_in)
     placement = request.placement(config, table)

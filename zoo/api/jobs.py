@@ -1,6 +1,8 @@
 """Setting a job up for a model: its rows, its slots, and what its output is known by."""
 
 import dataclasses
+import functools
+import importlib.util
 import numbers
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -9,7 +11,7 @@ from typing import Any
 import jax
 
 from zoo.arguments import whole_number
-from zoo.checkpoint.source import unread_files
+from zoo.checkpoint.source import EMBEDDING_FILES, unread_files
 from zoo.display import progress_bar
 from zoo.engine.settings import split_options
 from zoo.errors import InputError, MemoryPlanError
@@ -22,6 +24,7 @@ from zoo.jobs.media import JobProcessor, MediaFiles
 from zoo.jobs.outputs import output_at
 from zoo.jobs.rows import REQUEST_KEYS, Record, Task, read_tasks
 from zoo.models.fingerprint import bit_sum_fingerprint, digest, fingerprint, format_1_repr
+from zoo.retrieval.embedding import Embedder
 
 Location = str | os.PathLike[str]
 
@@ -39,10 +42,7 @@ def run_job(
 ) -> Summary:
     together = model.mesh is not None and model.mesh.is_multi_process
     index, count = _host_share(*((0, 1) if together and share == (None, None) else share))
-    if not isinstance(save_every, numbers.Real) or not float(save_every) >= 0:
-        raise InputError(f"save_every must be a number of seconds, 0 or more, not {save_every!r}")
-    if not isinstance(output, str | os.PathLike) or not os.fspath(output):
-        raise InputError(f"output must be a path or a URL, not {output!r}")
+    _check_saving(output, save_every)
     tasks = _tasks(rows, carry)
     answerer, stored = _answerer(model, rows, **options), output_at(os.fspath(output), shared=count > 1)
     with progress_bar("Rows", progress, unit="row") as bar:
@@ -50,6 +50,40 @@ def run_job(
             bar.reset(_row_count(rows))
         job = Job(answerer, stored, bar, index, count, retry_errors, save_every)
         return job.run(tasks, _manifest(model, answerer))
+
+
+def embed_job(
+    model: Any,
+    rows: Any,
+    output: Any,
+    share: tuple[Any, Any],
+    save_every: float,
+    progress: bool | None,
+    embedder: Embedder,
+) -> Summary:
+    if importlib.util.find_spec("pyarrow") is None:
+        raise InputError("writing Parquet needs pyarrow: install the `parquet` extra, or pip install pyarrow")
+    if model.mesh is not None and model.mesh.is_multi_process:
+        raise InputError('an embedding job takes a copy of the model on each host; load it with mesh="local"')
+    from zoo.retrieval.job import EmbeddingJob
+
+    _check_saving(output, save_every)
+    found = rows_in(rows)
+    identity = _identity(model) | {"tokenizer": _processor_digests(model.processor)["tokenizer"]}
+    with progress_bar("Rows", progress, unit="row") as bar:
+        if not bar.disable:
+            bar.reset(_row_count(rows))
+        embed = functools.partial(model._embed_rows, embedder)
+        return EmbeddingJob(embedder, embed, os.fspath(output), bar, *_host_share(*share), save_every).run(
+            found, identity
+        )
+
+
+def _check_saving(output: Any, save_every: float) -> None:
+    if not isinstance(save_every, numbers.Real) or not float(save_every) >= 0:
+        raise InputError(f"save_every must be a number of seconds, 0 or more, not {save_every!r}")
+    if not isinstance(output, str | os.PathLike) or not os.fspath(output):
+        raise InputError(f"output must be a path or a URL, not {output!r}")
 
 
 def generate_rows(model: Any, rows: Any, carry: Any, options: Mapping[str, Any]) -> Iterator[Record]:
@@ -111,16 +145,20 @@ def _host_share(index: int | None, count: int | None) -> tuple[int, int]:
 def _manifest(model: Any, answerer: Answerer) -> Manifest:
     def in_format_1() -> dict[str, Any]:
         files = model.origin.files if model.origin else {"config": format_1_repr(model.config)}
-        digests = {name: digest(content) for name, content in files.items()}
+        digests = {name: digest(content) for name, content in files.items() if name not in EMBEDDING_FILES}
         return kind | {"weights": bit_sum_fingerprint(model.params)} | digests
 
     kind = {"family": model.config.family, "dtype": model.dtype.name}
-    identity = kind | {"weights": fingerprint(model.params), "config": fingerprint(model.config)}
     vocab = model.config.decoder.vocab_size
     settings = describe_settings(answerer.settings, answerer.rendering, answerer.system, vocab)
     # Only the first host would ask for it, and a fingerprint takes all of them.
     earlier = in_format_1().copy if answerer.engine.runner.spans_processes else in_format_1
-    return Manifest(identity | _processor_digests(model.processor), settings, earlier)
+    return Manifest(_identity(model) | _processor_digests(model.processor), settings, earlier)
+
+
+def _identity(model: Any) -> dict[str, Any]:
+    digests = {"weights": fingerprint(model.params), "config": fingerprint(model.config)}
+    return {"family": model.config.family, "dtype": model.dtype.name} | digests
 
 
 def _processor_digests(processor: Processor) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from zoo.api.drafting import with_draft_head
 from zoo.api.jobs import Location
 from zoo.api.saving import origin_of, savable_params, weight_layouts
 from zoo.api.summaries import model_card, weight_totals
-from zoo.arguments import whole_number
+from zoo.arguments import check_names, whole_number
 from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.source import TEMPLATE_FILES
 from zoo.checkpoint.write import write_checkpoint, write_together
@@ -59,6 +59,9 @@ from zoo.probing.plan import Plan, Values
 from zoo.probing.requests import Extent, as_edits, as_records
 from zoo.probing.values import Value, values_of
 from zoo.pruning import ExpertUse, measure_use, pruned
+from zoo.retrieval.batches import as_batch, by_length
+from zoo.retrieval.embedding import Embedder
+from zoo.retrieval.reranking import Reranker
 from zoo.steps import embedded
 from zoo.steps import tokens as steps
 from zoo.steps.checks import (
@@ -252,6 +255,70 @@ class Model:
         return self._engine({"speculate": False}).score(
             prompt, continuations, **media, edit=edit, batch_size=batch_size, **options
         )
+
+    # Retrieval
+
+    def embed(self, texts: str | Iterable[str], **options: Any) -> np.ndarray:
+        """Float32 [texts, dimensions], or [dimensions] for one string, with the checkpoint's own pooling.
+
+        Args:
+            options:
+                prompt_name: One of the checkpoint's prompts, such as "query", to put before each text.
+                prompt: A text of your own for that place.
+                dimensions: Keep only the first of them, before normalising.
+                normalize: Whether vectors have unit length. By default as the checkpoint says.
+                max_tokens: Longer texts are cut. Without it they are cut at the checkpoint's limit, with a warning.
+        """
+        embedder = self._embedder(options)
+        vectors = self._embed_rows(embedder, embedder.token_rows(texts))
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def prepare_texts(self, texts: str | Iterable[str], **options: Any) -> Inputs:
+        """A batch for `embed_fn`. The options are those of `embed`."""
+        return as_batch(self._embedder(options).token_rows(texts))
+
+    @with_auto_axes
+    def embed_fn(self, params: Params, inputs: Any, **options: Any) -> jax.Array:
+        """The pure form of `embed`, from `Inputs` or token ids. It takes `dimensions` and `normalize`."""
+        check_names(options, ("dimensions", "normalize"))
+        return self._embedder(options).vectors(self.config, params, self._checked_inputs(params, inputs))
+
+    def embed_job(
+        self,
+        rows: Location | Iterable[Any],
+        output: Location,
+        *,
+        host_index: int | None = None,
+        host_count: int | None = None,
+        save_every: float = 30.0,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> Summary:
+        """Writes the vectors of rows with "id" and "text" to a folder of Parquet files. The same call resumes it.
+
+        The arguments are those of `run_job`, and the options those of `embed`.
+        """
+        return jobs.embed_job(
+            self, rows, output, (host_index, host_count), save_every, progress, self._embedder(options)
+        )
+
+    def rerank(self, query: str, documents: Iterable[str], **options: Any) -> np.ndarray:
+        """Float32 [documents]: how likely Qwen3-Reranker finds it that each answers the query.
+
+        The options are `instruction`, which describes the task, and `max_tokens`, as in `embed`.
+        """
+        rows = self._reranker(options).token_rows(query, documents)
+        margins = by_length(rows, functools.partial(self.rerank_fn, self.params), ())
+        return np.asarray(jax.nn.sigmoid(check_overflow("scores", margins, self.dtype)))
+
+    def prepare_pairs(self, query: str, documents: Iterable[str], **options: Any) -> Inputs:
+        """A batch for `rerank_fn`. The options are those of `rerank`."""
+        return as_batch(self._reranker(options).token_rows(query, documents))
+
+    @with_auto_axes
+    def rerank_fn(self, params: Params, inputs: Any) -> jax.Array:
+        """The pure form of `rerank`, before its sigmoid: the logit of "yes" less that of "no"."""
+        return self._reranker({}).margins(self.config, params, self._checked_inputs(params, inputs))
 
     # The pure steps
 
@@ -566,6 +633,19 @@ class Model:
             )
         write = write_together if self.mesh is not None and self.mesh.is_multi_process else write_checkpoint
         write(folder, origin_of(self), savable_params(self), overwrite=overwrite, progress=progress)
+
+    def _embedder(self, options: Mapping[str, Any]) -> Embedder:
+        return Embedder.of(self.config, self.tokenizer, self.origin.files if self.origin else {}, options)
+
+    def _reranker(self, options: Mapping[str, Any]) -> Reranker:
+        return Reranker.of(self.config, self.tokenizer, options)
+
+    @with_auto_axes
+    def _embed_rows(self, embedder: Embedder, rows: Sequence[list[int]]) -> np.ndarray:
+        def run(inputs: Inputs) -> jax.Array:
+            return embedder.vectors(self.config, self.params, self._checked_inputs(self.params, inputs))
+
+        return np.asarray(check_overflow("vectors", by_length(rows, run, (embedder.dimensions,)), self.dtype))
 
     def _pieces(self, part: MediaPart) -> tuple[list[Piece], int]:
         """And the tokens of each."""

@@ -20,7 +20,7 @@ from zoo.configs.overrides import apply_overrides
 from zoo.configs.quantization import read_fp8_format
 from zoo.engine.settings import Settings, read_defaults
 from zoo.families.prefixes import Prefixes
-from zoo.families.registry import read_config, read_sight
+from zoo.families.registry import family_of, read_config, read_sight
 from zoo.inputs.chat import read_chat_template
 from zoo.inputs.processor import Processor
 from zoo.inputs.tokenizer import read_tokenizer
@@ -62,9 +62,11 @@ def open_checkpoint(
     tokenizer = read_tokenizer(files)
     defaults = read_defaults(files, tokenizer.eos_token_id if tokenizer else None)
     sight = None if request.only == "text" else read_sight(config, files)
-    processor = Processor(config, tokenizer, read_chat_template(files), sight)
+    start = tokenizer.around_text[0] if tokenizer and family_of(config).chats_start_as_texts else ()
+    processor = Processor(config, tokenizer, read_chat_template(files), sight, start)
 
-    table = request.prefixes.name_table(config, reader.listing(will_read=True), fp8)
+    config = request.prefixes.for_listing(config, listing := reader.listing(will_read=True))
+    table = request.prefixes.name_table(config, listing, fp8)
     wanted = _wanted_tensors(table, request.only)
     placement = request.placement(config, table)
     if check_memory:

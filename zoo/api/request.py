@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from zoo.arguments import check_names
 from zoo.checkpoint.names import NameTable
 from zoo.configs.model import ModelConfig
 from zoo.configs.quantization import QUANTIZE_OPTIONS, Format
-from zoo.engine.settings import check_names
 from zoo.errors import InputError
 from zoo.families.prefixes import Prefixes
 from zoo.layers.mesh import DATA

@@ -25,8 +25,16 @@ TOKENIZER_FILES = (
 )
 TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja", "chat_template.json")
 MEDIA_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+# Those of sentence-transformers.
+EMBEDDING_FILES = (
+    *("modules.json", "1_Pooling/config.json"),
+    *("config_sentence_transformers.json", "sentence_bert_config.json"),
+)
 # What describes a model besides its weights. `save` writes these back.
-SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *TEMPLATE_FILES, *MEDIA_FILES)
+SMALL_FILES = (
+    *("config.json", "generation_config.json"),
+    *(*TOKENIZER_FILES, *TEMPLATE_FILES, *MEDIA_FILES, *EMBEDDING_FILES),
+)
 # Older exports say how they are quantised in these alone.
 MODELOPT_FILE = "hf_quant_config.json"
 QUANTIZATION_FILES = (MODELOPT_FILE, "quantize_config.json")
@@ -145,7 +153,7 @@ def _snapshot(repository: str, revision: str | None, subfolder: str, files: Coll
             raise
     present = Source(repository, snapshot / subfolder).small_files(files)
     sees = not text_only and "vision_config" in parse_json(present.get("config.json", b"{}"), "config.json")
-    needed = set(files) - unread_files(present) - set(() if sees else MEDIA_FILES)
+    needed = set(files) - unread_files(present) - set(EMBEDDING_FILES) - set(() if sees else MEDIA_FILES)
     return hub.download(repository, revision, subfolder, [*needed, *_INDEXES])
 
 

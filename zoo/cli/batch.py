@@ -27,15 +27,12 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("input", metavar="IN", help="a path or bucket URL; a row is {id, prompt or messages, images}")
     parser.add_argument("output", metavar="OUT", help="a file; in a bucket or with several hosts, a folder of parts")
     parser.add_argument("--slots", type=int, metavar="N", help="rows decoded at once; by default as many as fit")
-    parser.add_argument("--host-index", type=int, metavar="I", help="this host's number; by default JAX's")
-    parser.add_argument("--host-count", type=int, metavar="N", help="how many hosts share the rows; by default JAX's")
+    add_job_arguments(parser)
     parser.add_argument("--media-root", metavar="DIR", help="where relative paths start; by default IN's folder")
     parser.add_argument("--allow-urls", action="store_true", help="fetch the http(s) URLs that rows name")
     parser.add_argument("--carry", action="append", metavar="FIELD", help="only copy this field; may be repeated")
     parser.add_argument("--retry-errors", action="store_true", help="try again the rows that have an error record")
-    parser.add_argument("--save-every", type=float, default=30.0, metavar="S", help="seconds between parts (30)")
     parser.add_argument("--raw", action="store_true", help="continue each prompt, without the chat template")
-    parser.add_argument("--progress", action=argparse.BooleanOptionalAction, help="by default terminals get a bar")
     cache = parser.add_mutually_exclusive_group()
     cache.add_argument("--compilation-cache", metavar="DIR", help="where compiled programs are kept for a restart")
     cache.add_argument("--no-compilation-cache", action="store_true", help="keep none")
@@ -43,7 +40,27 @@ def add_parser(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host-index", type=int, metavar="I", help="this host's number; by default JAX's")
+    parser.add_argument("--host-count", type=int, metavar="N", help="how many hosts share the rows; by default JAX's")
+    parser.add_argument("--save-every", type=float, default=30.0, metavar="S", help="seconds between parts (30)")
+    parser.add_argument("--progress", action=argparse.BooleanOptionalAction, help="by default terminals get a bar")
+
+
 def run(args: argparse.Namespace) -> int:
+    import jax
+
+    if args.no_compilation_cache:
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif args.compilation_cache:
+        _keep_compiled_programs(args.compilation_cache)
+    names = "slots host_index host_count media_root allow_urls carry retry_errors save_every raw progress system"
+    options = {name: getattr(args, name) for name in names.split()} | generation_options(args)
+    return run_method("run_job", args, options)
+
+
+def run_method(name: str, args: argparse.Namespace, options: dict[str, Any]) -> int:
+    """Loads the model, and runs its job of this name."""
     import jax
 
     from zoo.jobs.storage import explained, file_system
@@ -51,17 +68,11 @@ def run(args: argparse.Namespace) -> int:
     store, path = file_system(args.input)
     with explained("read", args.input):
         store.info(path)  # Before the model, which may take minutes to load.
-    if args.no_compilation_cache:
-        jax.config.update("jax_enable_compilation_cache", False)
-    elif args.compilation_cache:
-        _keep_compiled_programs(args.compilation_cache)
-    names = "slots host_index host_count media_root allow_urls carry retry_errors save_every raw progress system"
-    options = {name: getattr(args, name) for name in names.split()} | generation_options(args)
     if args.mesh is None and jax.process_count() > 1 and not (args.disk_experts or args.cpu_expert_layers):
         args.mesh = "local"
     model = load_language_model(args)
     with _saving_when_terminated():
-        summary = model.run_job(args.input, args.output, **options)
+        summary = getattr(model, name)(args.input, args.output, **options)
     print(summary, file=sys.stderr)
     return SOME_ROWS_FAILED if summary.failed else 0
 

@@ -82,11 +82,13 @@ def add_generation_arguments(parser: argparse.ArgumentParser, *, stats: bool = T
         "--speculate", choices=("ngram", "mtp"), help="draft tokens from the prompt, or with the model's head"
     )
     group.add_argument("--thinking", action=argparse.BooleanOptionalAction, help="reason first, shown on stderr")
+    group.add_argument("--reasoning-effort", metavar="LEVEL", help="for templates that take one, as Qwen3.8's")
 
 
 def generation_options(args: argparse.Namespace) -> dict[str, Any]:
     budget = {"max_pixels": args.max_pixels}
-    options = {name: getattr(args, name) for name in (*_SAMPLING, "stop", "json_schema", "choices", "speculate")}
+    names = *_SAMPLING, "stop", "json_schema", "choices", "speculate", "reasoning_effort"
+    options = {name: getattr(args, name) for name in names}
     return options | {"enable_thinking": args.thinking, "image_options": budget, "video_options": budget}
 
 

@@ -1,7 +1,6 @@
 """The options of one generation: how a call's keywords become them, and a checkpoint's defaults."""
 
 import dataclasses
-import difflib
 import json
 import math
 import numbers
@@ -11,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
+from zoo.arguments import check_names
 from zoo.configs.fields import MAX_MAGNITUDE, TOO_DEEP, Fields, is_too_deep, load_json, parse_json
 from zoo.errors import ConfigError, InputError
 from zoo.inputs.processor import PromptOptions
@@ -198,7 +198,7 @@ _OTHER_NAMES = {
 
 
 def prompt_options(options: Mapping[str, Any]) -> PromptOptions:
-    check_names(options, _PROMPT_KEYS)
+    check_names(options, _PROMPT_KEYS, _OTHER_NAMES)
     for key in ("template_options", "image_options", "video_options"):
         if not isinstance(options.get(key) or {}, Mapping):
             raise InputError(f"{key} must be a dict, not {options[key]!r}")
@@ -207,17 +207,9 @@ def prompt_options(options: Mapping[str, Any]) -> PromptOptions:
 
 def split_options(defaults: Settings, options: Mapping[str, Any]) -> tuple[PromptOptions, Settings]:
     """An option that is None keeps its default."""
-    check_names(options, _PROMPT_KEYS + _SETTING_KEYS)
+    check_names(options, _PROMPT_KEYS + _SETTING_KEYS, _OTHER_NAMES)
     changes = {key: value for key, value in options.items() if key in _SETTING_KEYS and value is not None}
     if isinstance(choices := changes.get("choices"), Sized) and not len(choices):
         raise InputError("choices is empty, so no reply could be one of them")
     rendering = {key: value for key, value in options.items() if key in _PROMPT_KEYS}
     return prompt_options(rendering), dataclasses.replace(defaults, **changes)
-
-
-def check_names(options: Mapping[str, Any], known: tuple[str, ...]) -> None:
-    for name in options:
-        if name not in known:
-            close = _OTHER_NAMES.get(name) or "".join(difflib.get_close_matches(name, known, n=1))
-            hint = f"did you mean {close}?" if close else f"the options are {', '.join(known)}"
-            raise InputError(f"unknown option {name}; {hint}")

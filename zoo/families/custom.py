@@ -34,6 +34,7 @@ _KINDS: dict[type, str] = {
     rope.LinearScaling: "linear",
     rope.YarnScaling: "yarn",
     rope.Llama3Scaling: "llama3",
+    rope.LongRopeScaling: "longrope",
 }
 
 

@@ -19,7 +19,8 @@ class Family:
     `name_table` follows the spelling of the tensors in a listing, or the published one if the listing is empty.
     `sight` holds the media settings for checkpoints that state none. `in_transformers` means that transformers
     opens the family's checkpoints with code of its own, so that `zoo.verify` has a reference. `draft_head` describes
-    the multi-token head that its checkpoints may hold.
+    the multi-token head that its checkpoints may hold. With `chats_start_as_texts`, a chat begins with the tokens
+    that the tokenizer puts before a plain text, though the template does not write them.
     """
 
     model_types: tuple[str, ...]
@@ -29,3 +30,4 @@ class Family:
     sight: Preprocessor | None = None
     in_transformers: bool = True
     draft_head: Callable[[DecoderConfig, Listing], tuple[BlockConfig, NameTable]] | None = None
+    chats_start_as_texts: bool = False

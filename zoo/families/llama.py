@@ -1,5 +1,6 @@
-"""Llama, and the models that share its layout, such as SmolLM2."""
+"""Llama, and the models that share its layout, such as SmolLM2. Mistral adds a window."""
 
+import dataclasses
 from typing import Any
 
 from zoo.configs.fields import Fields
@@ -22,4 +23,21 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
     return {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **write_decoder(config.decoder)}
 
 
+def read_mistral(fields: Fields) -> ModelConfig:
+    # An explicit null turns the window off, but a missing key means 4096.
+    fields.ignore("sliding_window")
+    fields.expect(attention_bias=False, layer_types=None)
+    window = None if fields.values.get("sliding_window", 0) is None else fields.integer("sliding_window", 4096)
+    attention = dataclasses.replace(read_attention(fields), window=window)
+    rope = read_rope(fields, attention.head_dim)
+    return ModelConfig("mistral", read_decoder(fields, [attention] * layer_count(fields), read_mlp(fields), rope))
+
+
+def write_mistral(config: ModelConfig) -> dict[str, Any]:
+    values = {"sliding_window": None} | write_decoder(config.decoder)
+    kept = {key: value for key, value in values.items() if key not in ("use_sliding_window", "layer_types")}
+    return {"model_type": "mistral", "architectures": ["MistralForCausalLM"], **kept}
+
+
 LLAMA = Family(("llama",), read_config, write_config, decoder_table)
+MISTRAL = Family(("mistral",), read_mistral, write_mistral, decoder_table)

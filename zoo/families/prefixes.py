@@ -1,5 +1,6 @@
 """Name tables for checkpoints that keep the decoder or the head under names of their own."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 
@@ -29,6 +30,13 @@ class Prefixes:
     @property
     def head_name(self) -> str:
         return _HEAD if self.lm_head_prefix is None else f"{_dotted(self.lm_head_prefix)}weight"
+
+    def for_listing(self, config: ModelConfig, listing: Listing) -> ModelConfig:
+        """Embedding models are saved without the class that has the head, and so without its prefix too."""
+        is_bare = "norm.weight" in listing and not any(name.startswith(self.head_name) for name in listing)
+        if config.decoder.tied_head or self.lm_head_prefix is not None or not is_bare:
+            return config
+        return dataclasses.replace(config, decoder=dataclasses.replace(config.decoder, tied_head=True, headless=True))
 
     def name_table(self, config: ModelConfig, listing: Listing, fp8: Format | None = None) -> NameTable:
         """The family's table for these tensors, some of which may be quantised."""

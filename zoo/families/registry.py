@@ -24,6 +24,7 @@ from zoo.families import (
     lfm2,
     ling3,
     llama,
+    minicpm,
     qwen2,
     qwen2_5_vl,
     qwen3,
@@ -45,6 +46,8 @@ FAMILIES: dict[str, Family] = {
         ling3.LING3,
         ling3.LING3_VL,
         llama.LLAMA,
+        llama.MISTRAL,
+        minicpm.MINICPM,
         qwen2.QWEN2,
         qwen2_5_vl.QWEN2_5_VL,
         qwen3.QWEN3,
@@ -55,6 +58,14 @@ FAMILIES: dict[str, Family] = {
         qwen3_5.QWEN3_5_MOE,
     )
     for model_type in family.model_types
+}
+
+_NOT_YET = {
+    "hunyuan_vl": "HunyuanOCR",
+    **dict.fromkeys(("deepseek_vl_v2", "deepseek_ocr2"), "DeepSeek-OCR or DeepSeek-VL2"),
+    "glmasr": "GLM-ASR",
+    "fun_asr_nano": "Fun-ASR",
+    **dict.fromkeys(("voxcpm", "voxcpm2"), "VoxCPM"),
 }
 
 # Keys that describe training, generation or the tool that saved the file, and leave the model's function alone.
@@ -74,6 +85,9 @@ def family_of(config: ModelConfig) -> Family:
 def read_config(values: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     """Keys of the file that no reader knows get a warning; in `overrides` they are an error."""
     fields = Fields(apply_overrides(values, overrides or {}))
+    kind = str(fields.get("model_type", None) or fields.get("architecture", None))
+    if kind in _NOT_YET and kind not in FAMILIES:
+        raise ConfigError(f"this is {_NOT_YET[kind]} ({kind}), which is not implemented")
     family = FAMILIES[fields.choice("model_type", FAMILIES)]
     quantization.read_fp8_format(fields)
     config = family.read_config(fields)

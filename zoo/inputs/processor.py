@@ -18,6 +18,9 @@ from zoo.inputs.sources import source_name
 from zoo.inputs.tokenizer import Tokenizer
 from zoo.inputs.tools import read_tools
 
+# The variables of a template that are options of their own.
+THINKING = ("enable_thinking", "reasoning_effort")
+
 
 @dataclasses.dataclass(frozen=True)
 class PromptOptions:
@@ -32,12 +35,13 @@ class PromptOptions:
     control_tokens: bool = False
     image_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     video_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    reasoning_effort: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tools", read_tools(self.tools))
 
     def refuse_template_options(self, reason: str) -> None:
-        if self.tools or self.template_options or self.enable_thinking:
+        if self.tools or self.template_options or self.enable_thinking or self.reasoning_effort:
             raise InputError(f"tools, thinking and template options need a chat template, and {reason}")
 
 
@@ -47,6 +51,7 @@ class Processor:
     tokenizer: Tokenizer | None = None
     template: ChatTemplate | None = None
     sight: Preprocessor | None = None
+    chat_start: tuple[int, ...] = ()
 
     def prepare(self, prompt: Any, options: PromptOptions, *, images: Any = None, videos: Any = None) -> Prompt:
         if _is_token_ids(prompt := from_cell(prompt)):
@@ -132,7 +137,7 @@ class Processor:
     ) -> list[int]:
         """What `read_messages` gave, through the template. Each image or video is still one placeholder."""
         assert self.tokenizer is not None and self.template is not None
-        return encode_chat(
+        token_ids = encode_chat(
             self.tokenizer,
             self.template,
             messages,
@@ -144,6 +149,8 @@ class Processor:
             context=self.config.decoder.context_length,
             whole=whole,
         )
+        start = list(self.chat_start)
+        return token_ids if token_ids[: len(start)] == start else start + token_ids
 
     def _expand(
         self, token_ids: list[int], parts: list[MediaPart], options: PromptOptions
@@ -210,8 +217,7 @@ def _is_token_ids(prompt: Any) -> bool:
 
 def _template_variables(template: ChatTemplate, options: PromptOptions) -> dict[str, Any]:
     variables = dict(options.template_options)
-    if options.enable_thinking is not None:
-        variables["enable_thinking"] = options.enable_thinking
+    variables |= {name: value for name in THINKING if (value := getattr(options, name)) is not None}
     if "enable_thinking" in variables and "enable_thinking" not in template.variables:
         # Shared code often states what such a model does anyway.
         always = template.render([{"role": "user", "content": "?"}]).rstrip().endswith("<think>")

@@ -9,7 +9,7 @@ from zoo.configs.fields import load_json
 from zoo.errors import InputError
 from zoo.inputs.cells import from_cell, is_gap
 from zoo.inputs.messages import is_given
-from zoo.inputs.processor import PromptOptions
+from zoo.inputs.processor import THINKING, PromptOptions
 from zoo.inputs.tools import read_tools
 
 # Our name comes first.
@@ -20,6 +20,7 @@ PROMPT_FIELDS = (
     ("tools", "functions"),
     ("template_options", "chat_template_kwargs"),
     ("enable_thinking",),
+    ("reasoning_effort",),
     ("image_options",),
     ("video_options",),
 )
@@ -60,12 +61,12 @@ def unread_inputs(row: Mapping[Any, Any], fields: Mapping[str, Any]) -> dict[str
 
 def options_with(options: PromptOptions, fields: Mapping[str, Any]) -> PromptOptions:
     """`options`, overruled by what a row says."""
-    changes = {name: fields[name] for name in ("tools", *_SWITCHES) if name in fields}
+    changes = {name: fields[name] for name in ("tools", "reasoning_effort", *_SWITCHES) if name in fields}
     for name in _MERGED:
         if name in fields:
             own = _dict_in(fields[name], name)
-            if name == "template_options" and "enable_thinking" in own:
-                changes.setdefault("enable_thinking", own.pop("enable_thinking"))
+            for key in own.keys() & THINKING if name == "template_options" else ():
+                changes.setdefault(key, own.pop(key))
             changes[name] = {**getattr(options, name), **own}
     for name in changes.keys() & _SWITCHES:
         if changes[name] not in (True, False):

@@ -66,6 +66,20 @@ class Tokenizer:
         self.__dict__.update(state)
         self._pipeline.encode_special_tokens = True  # The library loses this when it is pickled or copied.
 
+    @property
+    def around_text(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """What `add_special_tokens` puts before a text, and after it."""
+        encoding = self._pipeline.encode("a")
+        own = [place for place, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
+        return tuple(encoding.ids[: own[0]]), tuple(encoding.ids[own[-1] + 1 :])
+
+    def encode_start(self, text: str, count: int) -> list[int]:
+        """The first `count` ids of `text`, of which little more than that is tokenised."""
+        size = 8 * (count + _SLACK)
+        while len(ids := self.encode(text[:size])) < count + _SLACK and size < len(text):
+            size *= 2
+        return ids[:count]
+
     def encode(
         self, text: str, *, control_tokens: bool = False, add_special_tokens: bool = False, context: int | None = None
     ) -> list[int]:

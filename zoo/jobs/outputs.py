@@ -150,6 +150,8 @@ class GrowingFile(Output):
 class Parts(Output):
     """`job.json` and `part-TIME-TAG-RANDOM.jsonl`, where TAG stands for the manifest. Hosts need no other contact."""
 
+    manifest_name, suffix = "job.json", ".jsonl"
+
     def __init__(self, location: str) -> None:
         self._name = location
         self._store, self._folder = file_system(location)
@@ -164,11 +166,11 @@ class Parts(Output):
                 raise JobError(f"{self._name} is a file, but in a bucket or with several hosts the output is a folder")
             if is_local(self._name):
                 remove_leftovers(self._folder, shared=True)
-            if not self._store.exists(f"{self._folder}/job.json") and not self._list():
-                self._put("job.json", manifest.encode())
+            if not self._store.exists(f"{self._folder}/{self.manifest_name}") and not self._list():
+                self._put(self.manifest_name, manifest.encode())
         if upgraded := manifest.resume(self._stored_manifest(), self._name):
             with explained("write", self._name):
-                self._put("job.json", upgraded.encode())
+                self._put(self.manifest_name, upgraded.encode())
         self.inspect()
 
     def inspect(self) -> None:
@@ -194,8 +196,8 @@ class Parts(Output):
 
     def save(self) -> None:
         if self._unsaved:
-            name = f"part-{time.time_ns():020d}-{self._tag}-{uuid.uuid4().hex[:12]}.jsonl"
-            self._unsaved, self._sealed[name] = bytearray(), bytes(self._unsaved)
+            self._seal(bytes(self._unsaved))
+            self._unsaved = bytearray()
         # An upload that failed may have arrived, so it is repeated under its own name, which doubles no row.
         for name in list(self._sealed):
             with explained("write", self._name, _RESUMES):
@@ -208,11 +210,14 @@ class Parts(Output):
     def close(self) -> None:
         """Nothing is held open."""
 
+    def _seal(self, content: bytes) -> None:
+        self._sealed[f"part-{time.time_ns():020d}-{self._tag}-{uuid.uuid4().hex[:12]}{self.suffix}"] = content
+
     def _list(self) -> list[str]:
         names = []
         with contextlib.suppress(FileNotFoundError):
             names = [path.rpartition("/")[2] for path in self._store.ls(self._folder, detail=False)]
-        return sorted(name for name in names if name.startswith("part-") and name.endswith(".jsonl"))
+        return sorted(name for name in names if name.startswith("part-") and name.endswith(self.suffix))
 
     def _put(self, name: str, content: bytes) -> None:
         # An object store shows an object only once it is whole. A disk has to be made to.
@@ -222,9 +227,9 @@ class Parts(Output):
             self._store.pipe_file(f"{self._folder}/{name}", content)
 
     def _stored_manifest(self) -> Manifest:
-        name = f"{self._name.rstrip('/')}/job.json"
+        name = f"{self._name.rstrip('/')}/{self.manifest_name}"
         with explained("read", name):
-            return Manifest.decode(self._store.cat_file(f"{self._folder}/job.json"), name)
+            return Manifest.decode(self._store.cat_file(f"{self._folder}/{self.manifest_name}"), name)
 
 
 def read_results(output: str | os.PathLike[str]) -> Iterator[Record]:

@@ -42,7 +42,6 @@ _REFUSED = {
     "control_tokens": "it is an option of the whole job",
     "response_format": 'use "json_schema"',
     **dict.fromkeys(("sampling_params", "generation_config", "do_sample"), 'use fields such as "temperature"'),
-    "reasoning_effort": 'use "template_options", if the template has it',
     **dict.fromkeys(
         ("frequency_penalty", "logit_bias", "min_tokens", "tool_choice", "guided_regex"), "there is no such option"
     ),
@@ -135,23 +134,27 @@ class Task:
         return int.from_bytes(hashlib.blake2b(key_of(self.id).encode(), digest_size=16).digest())
 
 
-def read_tasks(rows: Iterable[Any], carry: Collection[str] = ()) -> Iterator[Task]:
-    """A row without an id gets its number among the rows, from 0. The fields in `carry` are only copied."""
-    doubtful = [name for name in _DOUBTFUL if name not in carry]
+def read_tasks(rows: Iterable[Any], carry: Collection[str] = (), *, interpreted: bool = True) -> Iterator[Task]:
+    """A row without an id gets its number among the rows, from 0. The fields in `carry` are only copied.
+
+    Rows that are not `interpreted` as requests for a reply get no `fields`, and a bare string is their "text".
+    """
+    doubtful = [name for name in _DOUBTFUL if interpreted and name not in carry]
     for position, row in enumerate(rows):
         place = f"line {row.number}" if isinstance(row, Line) else f"row {position}"
         value, error = (row.value, row.error) if isinstance(row, Line) else (row, None)
-        task = _task(from_cell(value), position, place, error, carry)
+        task = _task(from_cell(value), position, place, error, carry if interpreted else None)
         for name in [name for name in doubtful if _is_set(task.extras, name)]:
             doubtful.remove(name)
             warnings.warn(f'{place}: "{name}" is only copied to the record; name it in carry to say so', stacklevel=2)
         yield task
 
 
-def _task(row: Any, position: int, place: str, error: str | None, carry: Collection[str]) -> Task:
-    row = {"prompt": row} if isinstance(row, str) else row
+def _task(row: Any, position: int, place: str, error: str | None, carry: Collection[str] | None) -> Task:
+    row = {"text" if carry is None else "prompt": row} if isinstance(row, str) else row
     if error is None and not isinstance(row, Mapping):
-        error = f"{place} must be an object with a prompt or messages, not {type(row).__name__}"
+        wanted = "a text" if carry is None else "a prompt or messages"
+        error = f"{place} must be an object with {wanted}, not {type(row).__name__}"
     if error is None:
         request = {key: value for key in ("id", *REQUEST_KEYS) if (value := _number(row.get(key))) is not None}
         row_id = request.pop("id", position)
@@ -163,6 +166,8 @@ def _task(row: Any, position: int, place: str, error: str | None, carry: Collect
     if "max_new_tokens" in request:
         request["max_new_tokens"] = _count(request["max_new_tokens"])
     extras = {key: row[key] for key in row if key not in ("id", *REQUEST_KEYS)}
+    if carry is None:
+        return Task(row_id, place, {}, request, extras)
     try:
         fields = _fields(request | {key: value for key, value in extras.items() if key not in carry})
     except InputError as problem:

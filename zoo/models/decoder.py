@@ -213,6 +213,8 @@ def _head(config: DecoderConfig) -> Linear:
 @jax.named_scope("head")
 def _logits(config: DecoderConfig, layer: Any, hidden: jax.Array) -> jax.Array:
     """`layer` is the head, or the embedding that it is tied to."""
+    if config.headless:
+        raise InputError("this checkpoint has no head, so it gives no logits; an embedding model is used with embed")
     logits = layer.attend(hidden).astype(jnp.float32) if hasattr(layer, "attend") else in_float32(layer, hidden)
     return logits if config.logit_divisor is None else logits / config.logit_divisor
 

@@ -21,6 +21,7 @@ from zoo.models.offloaded import OffloadedExperts
 # Any large odd numbers would do.
 _STRIDE, _SCRAMBLE = 0x9E3779B1, 0x85EBCA6B
 _HOST_BYTES_AT_ONCE = 64 * 2**20
+_LATER_FIELDS = ("scale", "eps", "branch_scale", "embedding_scale", "logit_divisor", "headless")
 
 
 def digest(*contents: bytes) -> str:
@@ -90,7 +91,7 @@ def _scrambled_sum(array: jax.Array, first_row: int) -> jax.Array:
 
 def format_1_repr(config: Any) -> bytes:
     """What jobs and training runs of format 1 knew a config by. Fields that came later are None by default."""
-    return re.sub(r", (scale|eps|branch_scale|embedding_scale|logit_divisor)=None", "", repr(config)).encode()
+    return re.sub(rf", ({'|'.join(_LATER_FIELDS)})=None", "", repr(config)).encode()
 
 
 def bit_sum_fingerprint(params: Params) -> str:

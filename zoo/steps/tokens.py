@@ -68,7 +68,7 @@ class Prefill:
         )
         assert result.cache is not None
         self.cache, self._recorded = result.cache, joined(self._recorded, in_tower | result.recorded)
-        self._last, self._left = _last_real(result.hidden, valid, self._last), self._left - 1
+        self._last, self._left = last_real(result.hidden, valid, self._last), self._left - 1
         return result.hidden
 
     def results(self) -> tuple[jax.Array, Cache, Recorded]:
@@ -262,7 +262,8 @@ def _chunks(
 
 
 @jax.jit
-def _last_real(hidden: jax.Array, valid: jax.Array, earlier: jax.Array | None) -> jax.Array:
+def last_real(hidden: jax.Array, valid: jax.Array, earlier: jax.Array | None) -> jax.Array:
+    """[batch, length, width] -> [batch, width]. A row of padding keeps what it had `earlier`."""
     column = jnp.max(jnp.where(valid, jnp.arange(valid.shape[1]), 0), axis=1)
     last = hidden[jnp.arange(len(hidden)), column]
     return last if earlier is None else jnp.where(valid.any(axis=1, keepdims=True), last, earlier)

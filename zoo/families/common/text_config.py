@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from zoo.configs.decoder import (
-    MAX_CONTEXT,
     MAX_LAYERS,
     AttentionConfig,
     BlockConfig,
@@ -17,8 +16,8 @@ from zoo.configs.decoder import (
     NormConfig,
 )
 from zoo.configs.fields import Fields
-from zoo.configs.rope import RopeConfig, YarnScaling
-from zoo.families.common.rope import write_rope
+from zoo.configs.rope import RopeConfig
+from zoo.families.common.rope import context_of, write_rope
 
 # Options of related models that would change the result, each with the value that leaves it alone.
 _NEUTRAL: dict[str, Any] = {
@@ -140,15 +139,12 @@ def read_decoder(
     text.expect(**{key: value for key, value in _NEUTRAL.items() if key not in applies})
     if not isinstance(feed_forwards, Sequence):
         feed_forwards = [feed_forwards] * len(mixers)
-    context = text.integer("max_position_embeddings", 32_768, maximum=MAX_CONTEXT)
-    if isinstance(rope.scaling, YarnScaling):
-        context = max(context, int(rope.scaling.factor * rope.scaling.original_context))
     return DecoderConfig(
         vocab_size=text.integer("vocab_size"),
         width=text.integer("hidden_size"),
         blocks=tuple(map(BlockConfig, mixers, feed_forwards)),
         rope=rope,
-        context_length=context,
+        context_length=context_of(text, rope),
         norm=NormConfig(text.number("rms_norm_eps", eps), zero_centered),
         tied_head=fields.flag("tie_word_embeddings", text.flag("tie_word_embeddings", False)),
     )

@@ -1,0 +1,1 @@
+"""Embedding texts, and scoring documents against a query."""
