@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
+from zoo.configs.added import added
 from zoo.configs.rope import RopeConfig
 from zoo.errors import ConfigError
 
@@ -23,7 +24,10 @@ class NormConfig:
 class AttentionConfig:
     """Causal grouped-query attention. With a `window`, a token sees itself and the window - 1 before it.
 
-    `scale` multiplies the scores, in place of 1 / sqrt(head_dim).
+    `scale` multiplies the scores, in place of 1 / sqrt(head_dim), and `rope` takes the place of the decoder's. With
+    `keys_as_values`, one projection gives both. A layer that `borrows` has no keys or values: it reads those of the
+    last layer before it that `lends` under the same name. Where it `looks_ahead`, a token also sees up to the position
+    that its second axis names, which is the end of its picture.
     """
 
     heads: int
@@ -34,7 +38,13 @@ class AttentionConfig:
     qk_norm: bool = False
     gated: bool = False
     window: int | None = None
-    scale: float | None = None
+    scale: float | None = added(None)
+    rope: RopeConfig | None = added(None)
+    value_norm: bool = added(False)
+    keys_as_values: bool = added(False)
+    lends: str | None = added(None)
+    borrows: str | None = added(None)
+    looks_ahead: bool = added(False)
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -106,13 +116,30 @@ class GatedConvConfig:
             raise ConfigError(f"a convolution needs at least 2 taps to mix tokens, not {self.kernel}")
 
 
+GateActivation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class Gating:
+    activation: GateActivation = "silu"
+    limit: float | None = None
+
+
+SWIGLU = Gating()
+
+
 @dataclass(frozen=True)
 class MlpConfig:
-    """A SwiGLU feed-forward. A `limit` bounds both factors of its product."""
+    """A gated feed-forward. A `limit` bounds both factors of its product: the gate after its activation."""
 
     width: int
     bias: bool = False
     limit: float | None = None
+    activation: GateActivation = added("silu")
+
+    @property
+    def gating(self) -> Gating:
+        return Gating(self.activation, self.limit)
 
 
 @dataclass(frozen=True)
@@ -125,14 +152,16 @@ class GroupedRouting:
     groups: int
     kept_groups: int
     scale: float = 1.0
-    eps: float | None = None
+    eps: float | None = added(None)
 
 
 @dataclass(frozen=True)
 class MoeConfig:
-    """Routed SwiGLU experts, and optionally a shared one, which is behind a sigmoid gate if `shared_gated`.
+    """Routed gated experts, and optionally a shared one, which is behind a sigmoid gate if `shared_gated`.
 
     Scores are a softmax unless the routing is `grouped`. `limit` is the routed experts', as in `MlpConfig`.
+    With `own_norms`, it reads the residual stream itself: the router and both kinds of expert each have a norm before
+    them, the two kinds have one after them, and each routed expert has a learnt factor.
     """
 
     experts: int
@@ -143,6 +172,12 @@ class MoeConfig:
     shared_gated: bool = True
     grouped: GroupedRouting | None = None
     limit: float | None = None
+    activation: GateActivation = added("silu")
+    own_norms: NormConfig | None = added(None)
+
+    @property
+    def gating(self) -> Gating:
+        return Gating(self.activation, self.limit)
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
@@ -165,19 +200,36 @@ FeedForwardConfig = MlpConfig | MoeConfig
 
 @dataclass(frozen=True)
 class BlockConfig:
-    """`branch_scale` multiplies what each of the two adds to the residual stream."""
+    """`branch_scale` multiplies what each of the two adds to the residual stream, after any `output_norms`.
+
+    A layer with an `input_width` takes an input of its own, and one with a `learnt_scale` multiplies its whole output.
+    """
 
     mixer: MixerConfig
     feed_forward: FeedForwardConfig
-    branch_scale: float | None = None
+    branch_scale: float | None = added(None)
+    output_norms: bool = added(False)
+    input_width: int | None = added(None)
+    learnt_scale: bool = added(False)
+
+
+@dataclass(frozen=True)
+class LayerInputsConfig:
+    """A second embedding, with `width` channels for each layer. The `media_tokens` take the row of `blank_token`."""
+
+    width: int
+    vocab_size: int
+    media_tokens: tuple[int, ...] = ()
+    blank_token: int = 0
 
 
 @dataclass(frozen=True)
 class DecoderConfig:
     """A head with `head_token_ids` has one row for each of them, in that order, in place of the whole vocabulary.
 
-    `embedding_scale` multiplies the first layer's input, and `logit_divisor` divides the head's output. A `headless`
-    decoder gives hidden states alone; its `tied_head` is set, so that it has no weights for one.
+    `embedding_scale` multiplies the first layer's input, and `token_scale` only the tokens' part of it. `logit_divisor`
+    divides the head's output, and `logit_cap` bounds it by a tanh. A `headless` decoder gives hidden states alone; its
+    `tied_head` is set, so that it has no weights for a head.
     """
 
     vocab_size: int
@@ -188,9 +240,21 @@ class DecoderConfig:
     norm: NormConfig = NormConfig()
     tied_head: bool = False
     head_token_ids: tuple[int, ...] | None = field(default=None, repr=False)
-    embedding_scale: float | None = None
-    logit_divisor: float | None = None
-    headless: bool | None = None
+    embedding_scale: float | None = added(None)
+    logit_divisor: float | None = added(None)
+    headless: bool = added(False)
+    token_scale: float | None = added(None)
+    logit_cap: float | None = added(None)
+    layer_inputs: LayerInputsConfig | None = added(None)
+
+    @property
+    def embedding_width(self) -> int:
+        """A token's embedding goes on, past `width`, with its channels for the layers' own inputs."""
+        return self.width + (len(self.blocks) * self.layer_inputs.width if self.layer_inputs else 0)
+
+    @property
+    def looks_ahead(self) -> bool:
+        return any(getattr(block.mixer, "looks_ahead", False) for block in self.blocks)
 
     @property
     def routed_layers(self) -> dict[int, MoeConfig]:
@@ -225,11 +289,16 @@ class DecoderConfig:
                 raise ConfigError("a head with head_token_ids cannot be tied to the embedding")
             if not self.head_token_ids or not all(0 <= token < self.vocab_size for token in self.head_token_ids):
                 raise ConfigError(f"head_token_ids must be one or more ids from 0 to {self.vocab_size - 1}")
+        lent: dict[str | None, tuple[int, int, int | None]] = {}
         for block in self.blocks:
-            if isinstance(block.mixer, AttentionConfig) and self.rope.dim not in range(2, block.mixer.head_dim + 1, 2):
-                raise ConfigError(
-                    f"the rotary width {self.rope.dim} must be even and at most head_dim, {block.mixer.head_dim}"
-                )
+            if block.input_width not in (None, self.layer_inputs and self.layer_inputs.width):
+                raise ConfigError(f"a layer takes an input of {block.input_width} that layer_inputs does not give")
+            if isinstance(mixer := block.mixer, AttentionConfig):
+                if (dim := (mixer.rope or self.rope).dim) not in range(2, mixer.head_dim + 1, 2):
+                    raise ConfigError(f"the rotary width {dim} must be even and at most head_dim, {mixer.head_dim}")
+                lent[mixer.lends] = sizes = mixer.kv_heads, mixer.head_dim, mixer.window
+                if mixer.borrows and (mixer.lends or lent.get(mixer.borrows) != sizes):
+                    raise ConfigError(f"a layer borrows {mixer.borrows}, which no earlier one of its sizes lends")
             if isinstance(block.mixer, LatentAttentionConfig) and (
                 self.rope.dim != block.mixer.rope_dim or self.rope.dim % 2
             ):

@@ -24,7 +24,7 @@ def read_image_settings(files: Mapping[str, bytes], defaults: ImageSettings) -> 
     fields = find_section(files, "image_processor", IMAGE_FILE)
     if fields is None:
         return defaults
-    low, high = _read_pixel_range(fields, defaults.min_pixels, defaults.max_pixels)
+    low, high = read_pixel_range(fields, defaults.min_pixels, defaults.max_pixels)
     return ImageSettings(**_read_patch_settings(fields, defaults), min_pixels=low, max_pixels=high)
 
 
@@ -88,7 +88,7 @@ def _read_channels(fields: Fields, key: str, default: tuple[float, ...]) -> tupl
     return values
 
 
-def _read_pixel_range(fields: Fields, low: int, high: int, *, only_size: bool = False) -> tuple[int, int]:
+def read_pixel_range(fields: Fields, low: int, high: int, *, only_size: bool = False) -> tuple[int, int]:
     """`shortest_edge` and `longest_edge` are areas despite their names; the older spellings win over them."""
     size = fields.section("size", {})
     size.expect(height=None, width=None, max_height=None, max_width=None)
@@ -106,7 +106,7 @@ def _area(fields: Fields, key: str, default: int, *, minimum: int = 1) -> int:
 def _read_clip_budgets(fields: Fields, settings: VideoSettings) -> VideoSettings:
     """Qwen3-VL's `size` bounds the pixels of all frames together."""
     group = settings.temporal_patch_size
-    low, high = _read_pixel_range(
+    low, high = read_pixel_range(
         fields, settings.min_total_pixels * group, settings.total_pixels * group, only_size=True
     )
     if fields.flag("cap_pixels_per_frame", False):
@@ -120,7 +120,7 @@ def _read_frame_budgets(fields: Fields, settings: VideoSettings) -> VideoSetting
     if fields.flag("cap_pixels_per_frame", False):
         total = int(fields.integer("max_video_tokens", 128_000) * settings.factor**2 * _CONTEXT_SHARE)
     total = _area(fields, "total_pixels", total)
-    low, high = _read_pixel_range(fields, settings.min_pixels, settings.max_pixels or _UNBOUNDED)
+    low, high = read_pixel_range(fields, settings.min_pixels, settings.max_pixels or _UNBOUNDED)
     max_pixels = None if high == _UNBOUNDED else high
     return dataclasses.replace(settings, min_pixels=low, max_pixels=max_pixels, total_pixels=total)
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from zoo.configs.added import added
+
 
 @dataclass(frozen=True)
 class LinearScaling:
@@ -38,7 +40,14 @@ class LongRopeScaling:
     magnitude: float
 
 
-RopeScaling = LinearScaling | YarnScaling | Llama3Scaling | LongRopeScaling
+@dataclass(frozen=True)
+class ProportionalScaling:
+    """Only the first `pairs` turn, as fast as if all did."""
+
+    pairs: int
+
+
+RopeScaling = LinearScaling | YarnScaling | Llama3Scaling | LongRopeScaling | ProportionalScaling
 RopeLayout = Literal["interleaved", "sectioned", "spatial_first"]
 
 
@@ -47,7 +56,8 @@ class RopeConfig:
     """`sections` counts the channel pairs driven by (time, height, width); without it, time drives all.
 
     The pairs are dealt out in turn ("interleaved"), in three runs ("sectioned"), or to height and width in turn
-    with the slowest left to time ("spatial_first").
+    with the slowest left to time ("spatial_first"). A pair is channels i and i + dim / 2, or with `neighbours` 2i and
+    2i + 1.
     """
 
     dim: int
@@ -55,3 +65,4 @@ class RopeConfig:
     scaling: RopeScaling | None = None
     sections: tuple[int, ...] | None = None
     layout: RopeLayout = "interleaved"
+    neighbours: bool = added(False)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from zoo.configs.decoder import MAX_LAYERS
+from zoo.configs.added import added
+from zoo.configs.decoder import MAX_LAYERS, GateActivation
 from zoo.errors import ConfigError
 
 Activation = Literal["gelu", "gelu_tanh", "silu"]
@@ -20,6 +21,11 @@ class VisionConfig:
     After each of `deepstack_blocks`, an extra merger makes features that are added to an early decoder layer.
     `positions_per_second` is the pace of the time axis in families that give video no written timestamps.
     `merger_width` is the hidden width of a merger's MLP, if that is not the width of its input.
+
+    A table is resampled with its "corners" on the picture's, at its cells' "centres", or so and "antialiased"; or it
+    is two tables, one for each of the "axes". With `rope_halves`, each axis turns one half of a head, within itself.
+    `clipped` projections have stored bounds on their inputs and outputs. `merger` is "mlp", with a norm over the
+    "patches" or the "joined" token or "none"; or "gated"; or "pooled", perhaps with statistics to `standardize` by.
     """
 
     depth: int
@@ -41,6 +47,22 @@ class VisionConfig:
     deepstack_blocks: tuple[int, ...] = ()
     positions_per_second: float | None = None
     merger_width: int | None = None
+    resampling: Literal["corners", "centres", "antialiased", "axes"] = added("corners")
+    rope_halves: bool = added(False)
+    eps: float = added(1e-6)
+    bias: bool = added(True)
+    clipped: bool = added(False)
+    qk_norm: bool = added(False)
+    value_norm: bool = added(False)
+    attention_scale: float | None = added(None)
+    gate_activation: GateActivation = added("silu")
+    output_norms: bool = added(False)
+    last_norm: bool = added(False)
+    merger: Literal["mlp", "gated", "pooled"] = added("mlp")
+    merger_norm: Literal["patches", "joined", "none"] = added("patches")
+    merger_eps: float = added(1e-6)
+    merger_bias: bool = added(True)
+    standardize: bool = added(False)
 
     def __post_init__(self) -> None:
         if (depth := max(self.depth, len(self.deepstack_blocks))) > MAX_LAYERS:

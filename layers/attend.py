@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,16 +32,17 @@ def attend(
     *,
     window: int | None = None,
     scale: float | None = None,
+    ahead: jax.Array | None = None,
 ) -> jax.Array:
     """queries [batch, q, heads, dim], keys and values [batch, k, kv heads, dim] -> [batch, q, heads, value dim].
 
     Row b sees its first `key_counts[b]` keys. With `query_starts` [batch] attention is causal, query i standing
-    at key `query_starts[b] + i`.
+    at key `query_starts[b] + i`, and seeing `ahead[b, i]` keys beyond that.
     """
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
     plain = functools.partial(plain_attend, window=window, scale=scale)
 
-    def run(queries: jax.Array, keys: jax.Array, values: jax.Array, *extent: jax.Array | None) -> jax.Array:
+    def run(queries: jax.Array, keys: jax.Array, values: jax.Array, ahead: Any, *extent: Any) -> jax.Array:
         chosen: Callable[..., jax.Array] = plain
         if attention_step.supports(queries, values):
             chosen = in_place_of(plain, functools.partial(attention_step.attend, window=window, scale=scale))
@@ -48,10 +50,15 @@ def attend(
             chosen = with_gradient_of(plain, functools.partial(causal_attention.attend, window=window, scale=scale))
         elif cudnn_attention.supports(queries, values) or tpu.supports_attention(queries, values):
             chosen = with_gradient_of(plain, functools.partial(_fused_attend, window=window, scale=scale))
-        return chosen(queries, keys, values, *extent)
+        if ahead is None:
+            return chosen(queries, keys, values, *extent)
+        # No kernel looks ahead, so text alone keeps its kernel.
+        looking = functools.partial(plain, ahead=ahead)
+        run = looking if chosen is plain else functools.partial(lax.cond, ahead.any(), looking, chosen)
+        return run(queries, keys, values, *extent)
 
-    operands = queries, keys.astype(queries.dtype), values.astype(queries.dtype), key_counts, query_starts
-    return per_head_share(run, operands, keys.shape[2], (2, 2, 2, None, None), 2)
+    operands = queries, keys.astype(queries.dtype), values.astype(queries.dtype), ahead, key_counts, query_starts
+    return per_head_share(run, operands, keys.shape[2], (2, 2, 2, None, None, None), 2)
 
 
 def score_bytes(query_heads: int, keys: int) -> int:
@@ -68,6 +75,7 @@ def plain_attend(
     *,
     window: int | None,
     scale: float,
+    ahead: jax.Array | None = None,
 ) -> jax.Array:
     batch, _, heads, dim = queries.shape
     key_length, kv_heads = keys.shape[1:3]
@@ -78,7 +86,9 @@ def plain_attend(
         grouped = block.reshape(batch, length, kv_heads, heads // kv_heads, dim)
 
         def visible(key_indices: jax.Array) -> jax.Array:
-            return _visible(key_counts, query_starts, first + jnp.arange(length), key_indices, window)
+            indices = first + jnp.arange(length)
+            beyond = 0 if ahead is None else jnp.take(ahead, indices, axis=1, mode="clip")[..., None]
+            return _visible(key_counts, query_starts, indices, key_indices, window, beyond)
 
         if key_block < key_length:
             mixed = _over_key_blocks(grouped, keys, values, visible, scale, key_block)
@@ -163,13 +173,14 @@ def _visible(
     query_indices: jax.Array,
     key_indices: jax.Array,
     window: int | None,
+    beyond: jax.Array | int = 0,
 ) -> jax.Array:
     """[batch, queries or 1, keys]"""
     visible = key_indices < key_counts[:, None, None]
     if query_starts is None:
         return visible
     distance = (query_starts[:, None] + query_indices)[..., None] - key_indices
-    visible &= distance >= 0
+    visible &= distance >= -beyond
     return visible if window is None else visible & (distance < window)
 
 

@@ -4,15 +4,17 @@ import jax
 import jax.numpy as jnp
 
 from zoo.configs.decoder import BlockConfig, MoeConfig, NormConfig
-from zoo.layers.mixers.mixer import MIXERS, State, mixer_class
+from zoo.errors import InputError
+from zoo.layers.layer_inputs import InputGate
+from zoo.layers.mixers.mixer import MIXERS, Lending, State, mixer_class
 from zoo.layers.mlp import GatedMlp
 from zoo.layers.moe import MixtureOfExperts
-from zoo.layers.norms import RmsNorm
+from zoo.layers.norms import RmsNorm, through
 from zoo.layers.rounding import rounded
 from zoo.layers.router import Router, Routing
 from zoo.layers.span import Span
 from zoo.layers.taps import NO_TAP, Tap
-from zoo.layers.weights import Layer
+from zoo.layers.weights import Layer, ones, weight
 
 __all__ = ["MIXERS", "Block"]
 
@@ -22,8 +24,12 @@ class Block(Layer):
         self.config, feed = config, config.feed_forward
         self.mixer_norm = RmsNorm(width, norm)
         self.mixer = mixer_class(config.mixer)(config.mixer, width, norm)
-        self.feed_forward_norm = RmsNorm(width, norm)
+        self.feed_forward_norm = None if getattr(feed, "own_norms", None) else RmsNorm(width, norm)
         self.feed_forward = MixtureOfExperts(feed, width) if isinstance(feed, MoeConfig) else GatedMlp(feed, width)
+        self.mixer_output_norm = RmsNorm(width, norm) if config.output_norms else None
+        self.feed_forward_output_norm = RmsNorm(width, norm) if config.output_norms else None
+        self.input_gate = InputGate(width, config.input_width, norm) if config.input_width else None
+        self.scale = weight((1,), (None,), ones, precise=True) if config.learnt_scale else None
 
     def __call__(
         self, x: jax.Array, span: Span | None = None, state: State | None = None, tap: Tap = NO_TAP
@@ -33,7 +39,7 @@ class Block(Layer):
         with jax.named_scope("feed_forward"):
             routing = self.route(normed, tap)
             fed = self.feed_forward(normed) if routing is None else self.feed_forward(normed, routing)  # type: ignore[call-arg]
-        return rounded(x + tap("feed_forward_output", self._branch(fed, x))), state, routing
+        return self._finish(x, fed, span, tap), state, routing
 
     @jax.named_scope("mixer")
     def mix(
@@ -41,22 +47,33 @@ class Block(Layer):
     ) -> tuple[jax.Array, jax.Array, State | None]:
         """The residual stream after the mixer, the feed-forward's input, and the new state."""
         mixed, new_state = self.mixer(self.mixer_norm(x).astype(x.dtype), span, state, tap)
-        mixed, norm = tap("mixer_output", self._branch(mixed, x)), self.feed_forward_norm
-        x, normed = norm.of_sum(x, mixed) if type(norm) is RmsNorm else (x + mixed, norm(x + mixed).astype(x.dtype))
-        return x, normed, None if state is None else new_state
+        mixed = tap("mixer_output", self._branch(through(self.mixer_output_norm, mixed), x))
+        norm = self.feed_forward_norm
+        x, normed = norm.of_sum(x, mixed) if type(norm) is RmsNorm else (x + mixed, through(norm, x + mixed))
+        return x, normed, None if state is None and not isinstance(new_state, Lending) else new_state
 
     @jax.named_scope("router")
     def route(self, normed: jax.Array, tap: Tap = NO_TAP) -> Routing | None:
         if not isinstance(self.feed_forward, MixtureOfExperts):
             return None
-        router = self.feed_forward.router
+        router, normed = self.feed_forward.router, self.feed_forward.router_input(normed)
         ids, weights = router(normed, tap) if isinstance(router, Router) else router(normed)
         return Routing(tap("expert_ids", ids), tap("expert_weights", weights))
 
-    def complete(self, x: jax.Array, normed: jax.Array, routed: jax.Array, tap: Tap = NO_TAP) -> jax.Array:
+    def complete(
+        self, x: jax.Array, normed: jax.Array, routed: jax.Array, tap: Tap = NO_TAP, span: Span | None = None
+    ) -> jax.Array:
         """The layer's output, from what `mix` gave and the sum of routed experts that ran elsewhere."""
         assert isinstance(self.feed_forward, MixtureOfExperts)
-        return rounded(x + tap("feed_forward_output", self._branch(self.feed_forward.complete(normed, routed), x)))
+        return self._finish(x, self.feed_forward.complete(normed, routed), span, tap)
+
+    def _finish(self, x: jax.Array, fed: jax.Array, span: Span | None, tap: Tap) -> jax.Array:
+        x = rounded(x + tap("feed_forward_output", self._branch(through(self.feed_forward_output_norm, fed), x)))
+        if self.input_gate is not None:
+            if span is None or span.own_input is None:
+                raise InputError("this layer takes an input of its own, in span.own_input")
+            x = rounded(x + self.input_gate(x, span.own_input))
+        return x if self.scale is None else rounded((x * self.scale[...]).astype(x.dtype))
 
     def _branch(self, y: jax.Array, stream: jax.Array) -> jax.Array:
         scale = self.config.branch_scale

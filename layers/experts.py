@@ -1,4 +1,4 @@
-"""A bank of SwiGLU experts. No token is dropped, and the work follows the experts chosen, not those that exist.
+"""A bank of gated experts. No token is dropped, and the work follows the experts chosen, not those that exist.
 
 `lax.ragged_dot` is not used: on CPU and GPU it multiplies every row by every expert.
 A bank may be a part of a layer's experts: a choice whose id lies past its end adds nothing.
@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from zoo.configs.decoder import MoeConfig
+from zoo.configs.decoder import SWIGLU, Gating, MoeConfig
 from zoo.layers.adapted import Adapted
+from zoo.layers.gating import swiglu
 from zoo.layers.kernels import expert_tiles, thin_experts, tpu
 from zoo.layers.kernels.dispatch import cuda_generation, in_place_of, on_cpu, with_gradient_of
 from zoo.layers.linear import project
 from zoo.layers.mesh import DATA, WEIGHT_AXES, AnyMesh, dividing, mesh_of
-from zoo.layers.mlp import swiglu
 from zoo.layers.quantized import Matrix, Quantized, row_products, take_rows
 from zoo.layers.router import Routing
 from zoo.layers.weights import Layer, weight
@@ -33,7 +33,7 @@ _GATHERED_BYTES = 2**29
 
 class Experts(Layer):
     def __init__(self, config: MoeConfig, width: int) -> None:
-        self.limit = config.limit
+        self.gating = config.gating
         self.gate_up = weight(
             (config.experts, 2 * config.width, width),
             ("expert", "mlp", "embed"),
@@ -47,12 +47,12 @@ class Experts(Layer):
         """[..., width] -> the weighted sum of each token's experts, in float32."""
         banks = self.gate_up[...], self.down[...]
         if (mesh := mesh_of(banks)) is not None:
-            return _apply_on_mesh(mesh, x, routing, *banks, self.limit)
-        return apply_experts(x, routing, *banks, self.limit)
+            return _apply_on_mesh(mesh, x, routing, *banks, self.gating)
+        return apply_experts(x, routing, *banks, self.gating)
 
 
 def _apply_on_mesh(
-    mesh: AnyMesh, x: jax.Array, routing: Routing, gate_up: Matrix, down: Matrix, limit: float | None
+    mesh: AnyMesh, x: jax.Array, routing: Routing, gate_up: Matrix, down: Matrix, gating: Gating
 ) -> jax.Array:
     """Every token goes to each device along the experts' axes, which runs the choices that are its own.
 
@@ -63,15 +63,13 @@ def _apply_on_mesh(
     def apply_own(x: jax.Array, routing: Routing, gate_up: Matrix, down: Matrix) -> jax.Array:
         ids = routing.ids - (lax.axis_index(axes) * down.shape[0] if axes else 0)
         own = routing._replace(ids=jnp.where(ids < 0, NO_EXPERT, ids))
-        return lax.psum(apply_experts(x, own, gate_up, down, limit), axes)
+        return lax.psum(apply_experts(x, own, gate_up, down, gating), axes)
 
     specs: Any = {"in_specs": (rows, rows, P(axes), P(axes)), "out_specs": rows}
     return jax.shard_map(apply_own, mesh=mesh, check_vma=False, **specs)(x, routing, gate_up, down)
 
 
-def apply_experts(
-    x: jax.Array, routing: Routing, gate_up: Matrix, down: Matrix, limit: float | None = None
-) -> jax.Array:
+def apply_experts(x: jax.Array, routing: Routing, gate_up: Matrix, down: Matrix, gating: Gating = SWIGLU) -> jax.Array:
     """As `Experts`, in whichever way reads the fewest bytes."""
     ids, weights = (part.reshape(-1, part.shape[-1]) for part in routing)
     # Tiles widen quantised weights first, so they pay off later.
@@ -80,18 +78,18 @@ def apply_experts(
     # A TPU would copy the weights that it gathers, and its kernel reads only the experts that are chosen.
     few = ids.size <= max(most_choices, ids.shape[1]) and not on_cpu() and not tpu.supports_experts(x, down)
     apply = apply_per_token if few and not _adapted(gate_up, down) else apply_by_tiles
-    run = functools.partial(apply, limit=limit)
+    run = functools.partial(apply, gating=gating)
     if apply is apply_by_tiles and not has_kernel and _suits_in_place(ids.size, gate_up, down):
-        run = with_gradient_of(run, functools.partial(apply_in_place, limit=limit))  # type: ignore[assignment]
+        run = with_gradient_of(run, functools.partial(apply_in_place, gating=gating))  # type: ignore[assignment]
     if thin_experts.supports(x, ids.size, gate_up, down):
-        run = in_place_of(run, functools.partial(_apply_thinly, limit=limit))  # type: ignore[assignment]
+        run = in_place_of(run, functools.partial(_apply_thinly, gating=gating))  # type: ignore[assignment]
     return run(x.reshape(-1, x.shape[-1]), ids, weights, gate_up, down).reshape(x.shape)
 
 
 def _apply_thinly(
-    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: Matrix, down: Matrix, limit: float | None
+    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: Matrix, down: Matrix, gating: Gating
 ) -> jax.Array:
-    (outputs,) = thin_experts.run(x, ids, thin_experts.Swiglu(gate_up, down, limit))
+    (outputs,) = thin_experts.run(x, ids, thin_experts.Swiglu(gate_up, down, gating))
     return weighted_sum(outputs, weights, ids < down.shape[0])
 
 
@@ -101,14 +99,14 @@ def _adapted(*banks: object) -> bool:
 
 
 def apply_per_token(
-    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: Matrix, down: Matrix, limit: float | None = None
+    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: Matrix, down: Matrix, gating: Gating = SWIGLU
 ) -> jax.Array:
     """x [tokens, width], ids and weights [tokens, k] -> [tokens, width].
 
     Written as multiply and sum, because XLA then reads the chosen weights in place, where a matmul would copy them.
     """
     gate, up = jnp.split(row_products(take_rows(gate_up, ids, mode="clip"), x[:, None, None]), 2, axis=-1)
-    outputs = row_products(take_rows(down, ids, mode="clip"), swiglu(gate, up, limit)[:, :, None])
+    outputs = row_products(take_rows(down, ids, mode="clip"), swiglu(gate, up, gating)[:, :, None])
     return weighted_sum(outputs, weights, ids < down.shape[0])
 
 
@@ -174,7 +172,7 @@ def _suits_in_place(choices: int, gate_up: Matrix, down: Matrix) -> bool:
 
 
 def apply_in_place(
-    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: Matrix, down: Matrix, limit: float | None = None
+    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: Matrix, down: Matrix, gating: Gating = SWIGLU
 ) -> jax.Array:
     """As `apply_by_tiles`, whose copies of weights cost a GPU more than its products do.
 
@@ -187,7 +185,7 @@ def apply_in_place(
     fits, spills = (ids < experts) & (places < size), (ids < experts) & (places >= size)
     slots = jnp.where(fits, ids * size + places, experts * size)
     tokens, slots = lax.optimization_barrier((_tokens_in(slots, experts, size), slots))
-    through = functools.partial(_through_expert, limit=limit)
+    through = functools.partial(_through_expert, gating=gating)
     outputs = jax.vmap(through)(x.at[tokens].get(mode="promise_in_bounds"), gate_up, down)
     rest = lax.optimization_barrier(plan_tiles(jnp.where(spills, ids, NO_EXPERT), experts, size // 2))
     count = min(_SPILLED_TILES, len(rest.owners))
@@ -206,31 +204,31 @@ def _chosen_sum(outputs: jax.Array, slots: jax.Array, weights: jax.Array, counte
     return weighted_sum(outputs.reshape(-1, outputs.shape[-1]).at[slots].get(mode="clip"), weights, counted)
 
 
-def _through_expert(tile: jax.Array, gate_up: Matrix, down: Matrix, limit: float | None) -> jax.Array:
+def _through_expert(tile: jax.Array, gate_up: Matrix, down: Matrix, gating: Gating) -> jax.Array:
     gate, up = jnp.split(project(tile, gate_up), 2, axis=-1)
-    return project(swiglu(gate, up, limit), down)
+    return project(swiglu(gate, up, gating), down)
 
 
 def apply_by_tiles(
-    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: Matrix, down: Matrix, limit: float | None = None
+    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: Matrix, down: Matrix, gating: Gating = SWIGLU
 ) -> jax.Array:
     """As `apply_per_token`, reading an expert's weights once for each tile of its tokens."""
     experts = down.shape[0]
     size = _tile_size(ids.size, experts)
-    run: Any = functools.partial(_through, run_tiles, limit=limit)
+    run: Any = functools.partial(_through, run_tiles, gating=gating)
     if expert_tiles.supports(x, gate_up, down):
         size = max(size, expert_tiles.SMALLEST_TILE)
-        run = with_gradient_of(run, functools.partial(expert_tiles.run, limit=limit))
+        run = with_gradient_of(run, functools.partial(expert_tiles.run, gating=gating))
     elif tpu.supports_experts(x, down) and not _adapted(gate_up, down):
         size = max(size, tpu.SMALLEST_TILE)
-        run = with_gradient_of(run, functools.partial(_through, tpu.run_tiles, limit=limit))
+        run = with_gradient_of(run, functools.partial(_through, tpu.run_tiles, gating=gating))
     # Without the barrier, XLA works each row's index out again for every element that it gathers.
     tiling = lax.optimization_barrier(plan_tiles(ids, experts, size))
     return _chosen_sum(run(x, tiling, gate_up, down), tiling.slots, weights, ids < experts)
 
 
-def _through(run: Callable[..., jax.Array], x: jax.Array, tiling: Tiling, *banks: Matrix, limit: float | None) -> Any:
-    return run(x.at[tiling.tokens].get(mode="promise_in_bounds"), tiling.owners, tiling.used, *banks, limit=limit)
+def _through(run: Callable[..., jax.Array], x: jax.Array, tiling: Tiling, *banks: Matrix, gating: Gating) -> Any:
+    return run(x.at[tiling.tokens].get(mode="promise_in_bounds"), tiling.owners, tiling.used, *banks, gating=gating)
 
 
 def run_tiles(
@@ -239,12 +237,12 @@ def run_tiles(
     used: jax.Array,
     gate_up: Matrix,
     down: Matrix,
-    limit: float | None = None,
+    gating: Gating = SWIGLU,
 ) -> jax.Array:
     """[tiles, tile size, width] -> the same, each tile through its owner. Tiles past `used` hold anything."""
 
     def run_tile(tile: jax.Array, owner: jax.Array) -> jax.Array:
-        return _through_expert(tile, gate_up[owner], down[owner], limit)
+        return _through_expert(tile, gate_up[owner], down[owner], gating)
 
     def run_if_used(run: Callable[..., jax.Array], item: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
         index, tile, owner = item

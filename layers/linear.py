@@ -3,9 +3,11 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -103,6 +105,36 @@ class Linear(Layer):
         y = project_on_mesh(x, self.weight[...], out_dtype)
         y = y if self.bias is None else y + self.bias[...].astype(y.dtype)
         return rounded(y) if out_dtype is None else y
+
+
+class Clipped(Layer):
+    """As `Linear`. `bounds` are the least and the most of its input, and then of its output."""
+
+    def __init__(self, inputs: int, outputs: int, axes: tuple[str | None, str | None], *, bias: bool = False) -> None:
+        self.linear = Linear(inputs, outputs, axes, bias=bias)
+        self.bounds = weight((4,), (None,), _wide_bounds, precise=True)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        bounds = self.bounds[...].astype(x.dtype)
+        return jnp.clip(self.linear(jnp.clip(x, *bounds[:2])), *bounds[2:])
+
+
+class ClippedSegments(Layer):
+    """Each segment clips the input in its own way, so they cannot be fused."""
+
+    def __init__(self, inputs: int, outputs: Mapping[str, int], axes: Any, *, bias: bool = False) -> None:
+        self.parts = nnx.List([Clipped(inputs, width, axes, bias=bias) for width in outputs.values()])
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return jnp.concatenate([part(x) for part in self.parts], axis=-1)
+
+
+def clipped_linear(inputs: int, outputs: Any, axes: Any, *, bias: bool = False) -> Clipped | ClippedSegments:
+    return (Clipped if isinstance(outputs, int) else ClippedSegments)(inputs, outputs, axes, bias=bias)
+
+
+def _wide_bounds(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.array([-1, 1, -1, 1]) * 2.0**15
 
 
 def in_float32(projection: Callable[..., jax.Array], x: jax.Array) -> jax.Array:

@@ -19,6 +19,12 @@ def l2_normalize(x: jax.Array, eps: float = 1e-6) -> jax.Array:
     return wide * lax.rsqrt(jnp.sum(wide * wide, axis=-1, keepdims=True) + eps)
 
 
+def unit_rms(x: jax.Array, eps: float) -> jax.Array:
+    """An RMS norm without a gain, in float32."""
+    wide = x.astype(jnp.float32)
+    return wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+
+
 class RmsNorm(Layer):
     def __init__(self, width: int, config: NormConfig) -> None:
         self.config = config
@@ -37,9 +43,12 @@ class RmsNorm(Layer):
 
 def _sum_and_norm(config: NormConfig, gain: jax.Array, x: jax.Array, *addend: jax.Array) -> tuple[jax.Array, jax.Array]:
     x = rounded(x + addend[0]) if addend else x
-    wide = x.astype(jnp.float32)
-    normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + config.eps)
-    return x, rounded((normed * (1 + gain if config.zero_centered else gain)).astype(x.dtype))
+    return x, rounded((unit_rms(x, config.eps) * (1 + gain if config.zero_centered else gain)).astype(x.dtype))
+
+
+def through(norm: Any, x: jax.Array) -> jax.Array:
+    """For a norm that only some models have."""
+    return x if norm is None else norm(x).astype(x.dtype)
 
 
 class LayerNorm(Layer):

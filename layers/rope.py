@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zoo.configs.rope import LinearScaling, Llama3Scaling, LongRopeScaling, RopeConfig, YarnScaling
+from zoo.configs.rope import LinearScaling, Llama3Scaling, LongRopeScaling, ProportionalScaling, RopeConfig, YarnScaling
 
 
 class Rotation(NamedTuple):
@@ -31,6 +31,14 @@ class Rotation(NamedTuple):
         """
         return self.apply(jnp.concatenate([x[..., ::2], x[..., 1::2]], axis=-1))
 
+    def apply_to_halves(self, x: jax.Array) -> jax.Array:
+        """For `patch_rotation`: the column turns the first half of a head, within itself, and the row the second.
+
+        The quarters come back in another order, as in `apply_to_neighbours`.
+        """
+        first, second, third, fourth = jnp.split(x, 4, axis=-1)
+        return self.apply(jnp.concatenate([third, first, fourth, second], axis=-1))
+
 
 def frequencies(config: RopeConfig) -> np.ndarray:
     """Radians per position, [pairs]."""
@@ -42,6 +50,8 @@ def frequencies(config: RopeConfig) -> np.ndarray:
             return base
         case LongRopeScaling(factors=factors):
             return base / np.array(factors, np.float32)
+        case ProportionalScaling(pairs=pairs):
+            return base * (np.arange(len(base)) < pairs)
         case LinearScaling():
             slowed = np.ones_like(base)
         case YarnScaling():

@@ -12,7 +12,7 @@ from zoo.layers.kernels import routing
 from zoo.layers.kernels.dispatch import cuda_generation, in_place_of
 from zoo.layers.linear import project
 from zoo.layers.taps import NO_TAP, Tap
-from zoo.layers.weights import Layer, weight, zeros
+from zoo.layers.weights import Layer, ones, weight, zeros
 
 # Ranking thousands of rows makes XLA pick a tile that takes minutes to compile.
 _MOST_RANKED_ROWS = 16
@@ -70,6 +70,7 @@ class Router(Layer):
         self.config = config
         self.weight = weight((config.experts, width), (None, "embed"))
         self.choice_bias = weight((config.experts,), (None,), zeros, precise=True) if config.grouped else None
+        self.factors = weight((config.experts,), (None,), ones, precise=True) if config.own_norms else None
 
     def __call__(self, x: jax.Array, tap: Tap = NO_TAP) -> Routing:
         """From [..., width]."""
@@ -79,7 +80,7 @@ class Router(Layer):
             ids, weights = in_place_of(plain, fast)(logits)
         else:
             ids, weights = self.choose(logits)
-        return Routing(ids, weights)
+        return Routing(ids, weights if self.factors is None else weights * self.factors[...][ids])
 
     def choose(self, logits: jax.Array) -> Routing:
         """From [..., experts]."""

@@ -1,6 +1,6 @@
 """Where a step's tokens lie in their sequences."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,26 @@ _NARROWEST_ROPE = RopeConfig(2)
 
 
 class Span(NamedTuple):
-    """Row b holds `counts[b]` real tokens and then padding, and follows `starts[b]` earlier tokens."""
+    """Row b holds `counts[b]` real tokens and then padding, and follows `starts[b]` earlier tokens.
+
+    The rest is there only for layers whose configs ask for it: `positions` [3, batch, length], the layer's
+    `own_input` [batch, length, input width], and what it has `borrowed` from an earlier one.
+    """
 
     starts: jax.Array
     counts: jax.Array
     rotation: Rotation
+    positions: jax.Array | None = None
+    own_input: jax.Array | None = None
+    borrowed: Any = None
 
     @classmethod
     def of(cls, x: jax.Array, rope: RopeConfig = _NARROWEST_ROPE) -> "Span":
         """For x [batch, length, ...] that is a whole text, without padding."""
         batch, length = x.shape[:2]
-        rotation = text_rotation(rope, jnp.broadcast_to(jnp.arange(length), (3, batch, length)))
-        return cls(jnp.zeros(batch, jnp.int32), jnp.full(batch, length, jnp.int32), rotation)
+        positions = jnp.broadcast_to(jnp.arange(length), (3, batch, length))
+        rotation = text_rotation(rope, positions)
+        return cls(jnp.zeros(batch, jnp.int32), jnp.full(batch, length, jnp.int32), rotation, positions)
 
     def valid(self, length: int) -> jax.Array:
         """[batch, length]"""

@@ -37,7 +37,7 @@ class LanguageModel(Layer):
         """`Inputs`, or token ids [batch, length] with a mask of the real ones -> float32 logits for each."""
         if not hasattr(inputs, "token_ids"):
             return self.decoder(inputs, valid)
-        streams = [self.decoder.embedding(jnp.asarray(inputs.token_ids))]
+        streams = [self.decoder.embed(jnp.asarray(inputs.token_ids))]
         for patches, *place in inputs.pictures:
             if self.tower is None:
                 raise InputError("these inputs have pictures, but this module has no vision tower")

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 from jax import lax
 
+from zoo.configs.decoder import SWIGLU, Gating
+from zoo.layers.gating import swiglu
 from zoo.layers.kernels import mosaic
 from zoo.layers.kernels.threads import kernel
-from zoo.layers.mlp import swiglu
 from zoo.layers.quantized import Matrix
 
 SMALLEST_TILE = 64
@@ -24,11 +25,11 @@ def supports(x: jax.Array, gate_up: Matrix, down: Matrix) -> bool:
     return mosaic.available(x.dtype) and plain and width % 128 == 0 and inner % 128 == 0
 
 
-def run(x: jax.Array, tiling: Any, gate_up: jax.Array, down: jax.Array, limit: float | None = None) -> jax.Array:
+def run(x: jax.Array, tiling: Any, gate_up: jax.Array, down: jax.Array, gating: Gating = SWIGLU) -> jax.Array:
     """x [tokens, width] -> each slot's output [tiles, tile size, width]. Spare slots hold anything."""
     tiles = jax.custom_batching.sequential_vmap(functools.partial(_fill_tiles, tiling.tokens.shape))(x, tiling.slots)
     owners, used = tiling.owners, tiling.used
-    hidden = _grouped_matmul(tiles, owners, used, gate_up, 2, functools.partial(swiglu, limit=limit))
+    hidden = _grouped_matmul(tiles, owners, used, gate_up, 2, functools.partial(swiglu, gating=gating))
     return _grouped_matmul(hidden, owners, used, down, 1, lambda product: product)
 
 

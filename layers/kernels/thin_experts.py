@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from zoo.configs.decoder import Gating
 from zoo.layers.kernels import routing, thin_products
 from zoo.layers.kernels.thin_products import Product
 from zoo.layers.quantized import Matrix, Quantized
@@ -20,7 +21,7 @@ class Swiglu(NamedTuple):
 
     gate_up: Matrix
     down: Matrix
-    limit: float | None
+    gating: Gating
 
 
 def supports(x: jax.Array, choices: int, gate_up: Matrix, down: Matrix) -> bool:
@@ -42,8 +43,8 @@ def run(x: jax.Array, ids: jax.Array, bank: Swiglu, shared: Swiglu | None = None
     picks: Any = ids.astype(jnp.int32).ravel()
     if ids.size > _MOST_UNGROUPED:
         picks = routing.group(picks, bank.down.shape[0])
-    ups = [Product(x, bank.gate_up, picks, ids.shape[1], gated=True, limit=bank.limit)]
-    ups += [] if shared is None else [Product(x, shared.gate_up, gated=True, limit=shared.limit)]
+    ups = [Product(x, bank.gate_up, picks, ids.shape[1], gated=True, gating=bank.gating)]
+    ups += [] if shared is None else [Product(x, shared.gate_up, gated=True, gating=shared.gating)]
     ups += [] if gate is None else [Product(x, gate, out_dtype=jnp.float32)]
     hidden = thin_products.multiply(*ups)
     downs = [Product(hidden[0], bank.down, picks)] + ([] if shared is None else [Product(hidden[1], shared.down)])

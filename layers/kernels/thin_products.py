@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from zoo.configs.decoder import SWIGLU, Gating
+from zoo.layers.gating import activated
 from zoo.layers.kernels.threads import kernel
 from zoo.layers.kernels.threads.kernel import WARP, Place, Thread, added
 from zoo.layers.kernels.weight_runs import Row, readable, run_columns
@@ -47,7 +49,7 @@ class Product:
     picks: Any = None
     top_k: int = dataclasses.field(default=1, metadata={"static": True})
     gated: bool = dataclasses.field(default=False, metadata={"static": True})
-    limit: float | None = dataclasses.field(default=None, metadata={"static": True})
+    gating: Gating = dataclasses.field(default=SWIGLU, metadata={"static": True})
     out_dtype: Any = dataclasses.field(default=None, metadata={"static": True})
 
 
@@ -192,7 +194,7 @@ def _run_pass(
             for half in range(2 if product.gated else 1)
         )
         if product.gated:
-            value = _swiglu(thread, value, partner[0], product.limit)
+            value = _swiglu(thread, value, partner[0], product.gating)
         wanted = (token < share.tokens) & (first + token < end) & (first_output + output < results.shape[1])
         results[choice_of(thread.least(first + token, end - 1)), first_output + output].store([value], wanted)
 
@@ -231,7 +233,8 @@ def _pairs(place: Place, columns: int) -> list[Any]:
     return [word for start in range(0, columns, 8) for word in (place + start).words()]
 
 
-def _swiglu(thread: Thread, gate: Any, up: Any, limit: float | None) -> Any:
-    if limit is None:
-        return thread.silu(gate) * up
-    return thread.least(thread.silu(gate), float(limit)) * thread.most(thread.least(up, float(limit)), -float(limit))
+def _swiglu(thread: Thread, gate: Any, up: Any, gating: Gating) -> Any:
+    gate = activated(gate, gating, thread.sigmoid)
+    if (limit := gating.limit) is None:
+        return gate * up
+    return thread.least(gate, float(limit)) * thread.most(thread.least(up, float(limit)), -float(limit))

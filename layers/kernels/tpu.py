@@ -6,8 +6,9 @@ import math
 import jax
 import jax.numpy as jnp
 
+from zoo.configs.decoder import SWIGLU, Gating
+from zoo.layers.gating import swiglu
 from zoo.layers.kernels.dispatch import tpu_kernels
-from zoo.layers.mlp import swiglu
 from zoo.layers.quantized import Matrix, dense
 
 # A tile of 16-bit values has 16 rows of 128.
@@ -21,7 +22,7 @@ def supports_experts(x: jax.Array, down: Matrix) -> bool:
 
 
 def run_tiles(
-    tiles: jax.Array, owners: jax.Array, used: jax.Array, gate_up: Matrix, down: Matrix, limit: float | None = None
+    tiles: jax.Array, owners: jax.Array, used: jax.Array, gate_up: Matrix, down: Matrix, gating: Gating = SWIGLU
 ) -> jax.Array:
     """As `zoo.layers.experts.run_tiles`, by two grouped matmuls. Unused tiles are neither read nor written."""
     from jax.experimental.pallas.ops.tpu.megablox import gmm
@@ -35,7 +36,7 @@ def run_tiles(
         return gmm(rows, dense(bank), group_sizes, rows.dtype, blocks, transpose_rhs=True)
 
     gate, up = jnp.split(multiply(tiles.reshape(-1, width), gate_up), 2, axis=-1)
-    return multiply(swiglu(gate, up, limit), down).reshape(tiles.shape)
+    return multiply(swiglu(gate, up, gating), down).reshape(tiles.shape)
 
 
 def supports_attention(queries: jax.Array, values: jax.Array) -> bool:

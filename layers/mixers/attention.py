@@ -1,5 +1,7 @@
-"""Causal grouped-query attention, with optional output gate, q/k norm, biases and sliding window."""
+"""Causal grouped-query attention, with optional output gate, q/k norm, biases, sliding window and shared keys."""
 
+import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +12,9 @@ from zoo.configs.decoder import AttentionConfig, NormConfig
 from zoo.configs.rope import RopeConfig
 from zoo.layers.attend import attend, score_bytes
 from zoo.layers.linear import Linear, split_segments
-from zoo.layers.mixers.mixer import Mixer
-from zoo.layers.norms import RmsNorm
+from zoo.layers.mixers.mixer import Lending, Mixer
+from zoo.layers.norms import RmsNorm, through, unit_rms
+from zoo.layers.rope import text_rotation
 from zoo.layers.rounding import rounded
 from zoo.layers.span import Span
 from zoo.layers.taps import NO_TAP, Tap
@@ -29,27 +32,36 @@ class KeyValues(NamedTuple):
     values: jax.Array
 
 
+class Seen(NamedTuple):
+    """What a pass attends to, and where in that each row's queries start and end."""
+
+    held: KeyValues
+    starts: jax.Array
+    ends: jax.Array
+
+
 class Attention(Mixer, config=AttentionConfig, kind="attention"):
     named_values = HEAD_OUTPUTS
 
     def __init__(self, config: AttentionConfig, width: int, norm: NormConfig) -> None:
-        self.config = config
+        self.config, self.eps = config, norm.eps
         inner, kv_inner = config.heads * config.head_dim, config.kv_heads * config.head_dim
         segments = {"query": inner * (2 if config.gated else 1), "key": kv_inner, "value": kv_inner}
+        segments = dict(itertools.islice(segments.items(), 1 if config.borrows else 3 - config.keys_as_values))
         self.segments = tuple(segments.values())
         self.qkv = Linear(width, segments, ("heads", "embed"), bias=config.qkv_bias)
         self.query_norm = RmsNorm(config.head_dim, norm) if config.qk_norm else None
-        self.key_norm = RmsNorm(config.head_dim, norm) if config.qk_norm else None
+        self.key_norm = RmsNorm(config.head_dim, norm) if config.qk_norm and not config.borrows else None
         self.out = Linear(inner, width, ("embed", "heads"), bias=config.out_bias)
 
     @staticmethod
-    def empty_state(config: AttentionConfig, batch: int, capacity: int, dtype: DTypeLike) -> KeyValues:
+    def empty_state(config: AttentionConfig, batch: int, capacity: int, dtype: DTypeLike) -> Any:
         shape = (batch, min(capacity, config.window or capacity), config.kv_heads, config.head_dim)
-        return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+        return () if config.borrows else KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     @staticmethod
     def head_axes(config: AttentionConfig) -> tuple[int, Any]:
-        return config.kv_heads, KeyValues(2, 2)  # type: ignore[arg-type]
+        return config.kv_heads, () if config.borrows else KeyValues(2, 2)  # type: ignore[arg-type]
 
     @staticmethod
     def work_bytes(config: AttentionConfig, tokens: int, capacity: int, dtype: DTypeLike) -> int:
@@ -57,30 +69,49 @@ class Attention(Mixer, config=AttentionConfig, kind="attention"):
 
     def __call__(
         self, x: jax.Array, span: Span | None = None, state: KeyValues | None = None, tap: Tap = NO_TAP
-    ) -> tuple[jax.Array, KeyValues | None]:
+    ) -> tuple[jax.Array, Any]:
         config = self.config
         span = span or Span.of(x, RopeConfig(config.head_dim // 2 * 2))
         batch, length, _ = x.shape
-        queries, keys, values = split_segments(self.qkv(x), self.segments)
+        queries, *others = split_segments(self.qkv(x), self.segments)
         # A gated head holds its query channels and then its gate channels.
         queries, gates = jnp.split(queries.reshape(batch, length, config.heads, -1), [config.head_dim], axis=-1)
-        keys, values = (part.reshape(batch, length, config.kv_heads, -1) for part in (keys, values))
-        if self.query_norm is not None and self.key_norm is not None:
-            queries, keys = self.query_norm(queries), self.key_norm(keys)
-        queries, keys = rounded(span.rotation.apply(queries)), rounded(span.rotation.apply(keys))
-        starts, ends = span.starts, span.starts + span.counts
-        if state is not None and state.keys.shape[1] == config.window:
-            (keys, values), state, starts, ends = _through_window(state, KeyValues(keys, values), span)
-        elif state is not None:
-            keys, values = state = KeyValues(span.append(state.keys, keys), span.append(state.values, values))
-        mixed = attend(queries, keys, values, ends, starts, window=config.window, scale=config.scale)
+        turned = functools.partial(_turned, config.rope, span)
+        if config.borrows:
+            seen = span.borrowed
+        else:
+            keys, values = (part.reshape(batch, length, config.kv_heads, -1) for part in (others[0], others[-1]))
+            values = rounded(unit_rms(values, self.eps).astype(x.dtype)) if config.value_norm else values
+            seen, state = _with_earlier(state, KeyValues(turned(through(self.key_norm, keys)), values), span, config)
+        positions: Any = span.positions
+        ahead = positions[1] - positions[0] if config.looks_ahead and length > 1 else None
+        queries, options = turned(through(self.query_norm, queries)), {"window": config.window, "scale": config.scale}
+        mixed = attend(queries, *seen.held, seen.ends, seen.starts, ahead=ahead, **options)  # type: ignore[arg-type]
         if config.gated:
             mixed = (rounded(mixed) * rounded(jax.nn.sigmoid(gates.astype(jnp.float32)))).astype(x.dtype)
-        return self.out(tap("head_outputs", rounded(mixed)).reshape(batch, length, -1)), state
+        output = self.out(tap("head_outputs", rounded(mixed)).reshape(batch, length, -1))
+        return output, Lending(state, seen) if config.lends else state
 
 
-def _through_window(held: KeyValues, fresh: KeyValues, span: Span) -> tuple[KeyValues, KeyValues, jax.Array, jax.Array]:
-    """What the queries attend to, the new state, and where among the former each row's queries start and end."""
+def _turned(own: RopeConfig | None, span: Span, x: jax.Array) -> jax.Array:
+    if own is None:
+        return rounded(span.rotation.apply(x))
+    assert span.positions is not None
+    rotation = text_rotation(own, span.positions)
+    return rounded(rotation.apply_to_neighbours(x) if own.neighbours else rotation.apply(x))
+
+
+def _with_earlier(
+    state: KeyValues | None, fresh: KeyValues, span: Span, config: AttentionConfig
+) -> tuple[Seen, KeyValues | None]:
+    """And the new state."""
+    if state is not None and state.keys.shape[1] == config.window:
+        return _through_window(state, fresh, span)
+    state = state and jax.tree.map(span.append, state, fresh)
+    return Seen(state or fresh, span.starts, span.starts + span.counts), state
+
+
+def _through_window(held: KeyValues, fresh: KeyValues, span: Span) -> tuple[Seen, KeyValues]:
     (batch, length), window = fresh.keys.shape[:2], held.keys.shape[1]
     rows, columns = jnp.arange(batch)[:, None], jnp.arange(length)
     stays = span.valid(length) & (columns >= span.counts[:, None] - window)
@@ -89,8 +120,8 @@ def _through_window(held: KeyValues, fresh: KeyValues, span: Span) -> tuple[KeyV
     if length == 1:
         # One query sees the whole window, and the order of its keys makes no difference.
         ends = jnp.minimum(span.starts + span.counts, window)
-        return state, state, ends - span.counts, ends
+        return Seen(state, ends - span.counts, ends), state
     kept = jnp.minimum(span.starts, window)
     oldest_first = ((span.starts - kept)[:, None] + jnp.arange(window + length)) % window
     seen = jax.tree.map(lambda old, new: span._replace(starts=kept).append(old[rows, oldest_first], new), held, fresh)
-    return seen, state, kept, kept + span.counts
+    return Seen(seen, kept, kept + span.counts), state

@@ -1,7 +1,7 @@
 """What a mixer has to say about itself. The cache, probing, sharding, the memory plan and saving follow from that."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 from jax.typing import DTypeLike
@@ -16,6 +16,13 @@ from zoo.layers.weights import Layer
 State = Any
 # The module for each class of config.
 MIXERS: dict[type, Any] = {}
+
+
+class Lending(NamedTuple):
+    """In place of its state, from a mixer whose config `lends`. Later ones find `loan` in `span.borrowed`."""
+
+    state: State | None
+    loan: Any
 
 
 class Mixer(Layer):

@@ -14,7 +14,7 @@ import zoo
 from tests.gpu.operands import ROUNDING, Hopper, lowered_for_hopper, normal, random_params, widened
 from tests.support import threads
 from tests.support.compare import assert_close
-from zoo.configs.decoder import DeltaNetConfig, MlpConfig, MoeConfig, NormConfig
+from zoo.configs.decoder import DeltaNetConfig, Gating, MlpConfig, MoeConfig, NormConfig
 from zoo.configs.quantization import INT4, INT8, Format
 from zoo.layers.attend import attend
 from zoo.layers.experts import NO_EXPERT, apply_experts
@@ -92,13 +92,13 @@ def test_projection(run, kind, tokens, rows, columns):
 
 
 @pytest.mark.parametrize(
-    ("kind", "tokens", "favourites", "limit"),
-    [("bfloat16", 2, 5, 0.5), ("bfloat16", 31, 3, None), ("int4", 53, 4, None)],
+    ("kind", "tokens", "favourites", "gating"),
+    [("bfloat16", 2, 5, Gating(limit=0.5)), ("bfloat16", 31, 3, Gating("gelu_tanh")), ("int4", 53, 4, Gating())],
 )
-def test_experts_with_empty_and_overfull_groups(run, kind, tokens, favourites, limit):
+def test_experts_with_empty_and_overfull_groups(run, kind, tokens, favourites, gating):
     banks = matrix_in(kind, 2, 7, 256, 128), matrix_in(kind, 4, 7, 128, 128)
     operands = normal(1, tokens, 128), routing_among(favourites, tokens, 3), *banks
-    function = functools.partial(apply_experts, limit=limit)
+    function = functools.partial(apply_experts, gating=gating)
     assert_close(run("thin_products", function, *operands), jax.jit(function)(*widened(operands)), ROUNDING)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.compare import assert_close, relative_error
-from zoo.configs.decoder import GroupedRouting, LatentAttentionConfig, MoeConfig, NormConfig
+from zoo.configs.decoder import Gating, GroupedRouting, LatentAttentionConfig, MoeConfig, NormConfig
 from zoo.configs.rope import RopeConfig
 from zoo.layers import experts, router
 from zoo.layers.kernels import cudnn_attention, dispatch
@@ -58,15 +58,15 @@ def test_the_limit_applies_per_token_as_in_tiles():
     ids = np.random.default_rng(0).integers(0, 5, (9, 2), dtype=np.int32)
     arrays = normal(9, 12), ids, normal(9, 2), normal(5, 14, 12, seed=1), normal(5, 12, 7, seed=2)
     per_token, by_tiles = (jax.jit(f, static_argnums=5) for f in (experts.apply_per_token, experts.apply_by_tiles))
-    assert_close(per_token(*arrays, 0.7), by_tiles(*arrays, 0.7))
-    assert relative_error(per_token(*arrays, None), by_tiles(*arrays, 0.7)) > 0.1
+    assert_close(per_token(*arrays, Gating(limit=0.7)), by_tiles(*arrays, Gating(limit=0.7)))
+    assert relative_error(per_token(*arrays, Gating()), by_tiles(*arrays, Gating(limit=0.7))) > 0.1
 
 
 def test_the_limit_reaches_the_hopper_kernel(monkeypatch):
     monkeypatch.setattr(dispatch, "cuda_generation", lambda: 9)
     x, gate_up, down = (jnp.zeros(shape, jnp.bfloat16) for shape in ((64, 128), (4, 256, 128), (4, 128, 128)))
     arrays = x, np.zeros((64, 2), np.int32), normal(64, 2), gate_up, down
-    traced = jax.jit(lambda *arrays: experts.apply_by_tiles(*arrays, 4.25)).trace(*arrays)
+    traced = jax.jit(lambda *arrays: experts.apply_by_tiles(*arrays, Gating("gelu_tanh", 4.25))).trace(*arrays)
     assert "4.25" in str(traced.jaxpr)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
@@ -76,7 +76,14 @@ def test_experts_in_place_equal_those_per_token(monkeypatch, skew):
     ids = np.argsort(normal(120, 17) + skew * normal(17, seed=3), axis=1)[:, :2].astype(np.int32)
     assert (np.bincount(ids.ravel())[:16].max() > 96) == bool(skew)
     # The last id is past the end of the bank.
-    arrays = normal(120, 12), ids, normal(120, 2), normal(16, 14, 12, seed=1), normal(16, 12, 7, seed=2), 0.7
+    arrays = (
+        normal(120, 12),
+        ids,
+        normal(120, 2),
+        normal(16, 14, 12, seed=1),
+        normal(16, 12, 7, seed=2),
+        Gating(limit=0.7),
+    )
     monkeypatch.setattr(experts, "_SPILLED_TILES", 5)
     assert_close(*(jax.jit(f, static_argnums=5)(*arrays) for f in (experts.apply_in_place, experts.apply_per_token)))
 

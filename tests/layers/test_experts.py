@@ -49,7 +49,7 @@ def test_work_follows_the_choices_not_the_experts(monkeypatch, tokens, count):
     """Every row that reaches a matmul passes through `run_tiles`."""
     rows = []
 
-    def counting(tiles, *rest, limit):
+    def counting(tiles, *rest, gating):
         rows.append(tiles.shape[0] * tiles.shape[1])
         return tiles
 

@@ -10,6 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from tests.gpu.test_kernels import ROUNDING, expert_operands, normal, widened
 from tests.support.compare import assert_close
+from zoo.configs.decoder import Gating
 from zoo.layers.attend import attend
 from zoo.layers.experts import apply_by_tiles, apply_per_token
 from zoo.layers.kernels.dispatch import tracing_for
@@ -29,8 +30,10 @@ def interpreted(function, *arrays):
 def test_experts_with_empty_overfull_and_foreign_choices():
     x, ids, *rest = expert_operands(70, 5)
     operands = x, ids.at[::3, 1].set(24), *rest
-    expected = jax.jit(functools.partial(apply_per_token, limit=0.9))(*widened(operands))
-    assert_close(interpreted(functools.partial(apply_by_tiles, limit=0.9), *operands), expected, ROUNDING)
+    expected = jax.jit(functools.partial(apply_per_token, gating=Gating(limit=0.9)))(*widened(operands))
+    assert_close(
+        interpreted(functools.partial(apply_by_tiles, gating=Gating(limit=0.9)), *operands), expected, ROUNDING
+    )
 
 
 @pytest.mark.parametrize(("dim", "causal", "window"), [(72, False, None), (256, True, 50)])

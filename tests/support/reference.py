@@ -110,11 +110,15 @@ MODELS = TEXT_MODELS | VISION_MODELS
 def randomize(module, seed=0):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        biases = [(name, buffer) for name, buffer in module.named_buffers() if name.endswith("expert_bias")]
-        for name, weight in [*module.named_parameters(), *biases]:
+        stored = [(name, buffer) for name, buffer in module.named_buffers() if name in module.state_dict()]
+        for name, weight in [*module.named_parameters(), *stored]:
             noise = torch.randn(weight.shape, generator=generator)
             if name.endswith(("A_log", "dt_bias")):
                 weight.copy_(noise - 1)  # Slow enough that the state is remembered across chunks.
+            elif weight.ndim == 0:
+                weight.copy_((1.5 + 0.2 * noise) * (-1 if name.endswith("min") else 1))  # Tight enough to clip.
+            elif name.endswith(("std_bias", "std_scale")):
+                weight.copy_(1 + 0.3 * noise)
             elif weight.ndim == 1:
                 weight.add_(0.3 * noise)
             else:

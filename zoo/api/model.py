@@ -414,7 +414,7 @@ class Model:
         """
         require_decoder(params)
         config, rounding = self.config.decoder, self._checked_rounding(round_bf16_activations)
-        embeddings = as_vectors("embeddings", embeddings, ("batch", "length"), config.width, self.dtype)
+        embeddings = as_vectors("embeddings", embeddings, ("batch", "length"), config.embedding_width, self.dtype)
         valid = checked_mask(valid, embeddings.shape[:2])
         if cache is not None:
             check_cache(config, cache, valid)
@@ -647,16 +647,16 @@ class Model:
 
         return np.asarray(check_overflow("vectors", by_length(rows, run, (embedder.dimensions,)), self.dtype))
 
-    def _pieces(self, part: MediaPart) -> tuple[list[Piece], int]:
+    def _pieces(self, part: MediaPart) -> tuple[list[Piece], list[int]]:
         """And the tokens of each."""
         clip, sight = self.processor.load_clip(part, PromptOptions()), self.processor.sight
         assert sight is not None
         pieces = sight.cut(self.config, clip)
-        return pieces, sight.token_count(self.config, clip) // len(pieces)
+        return pieces, sight.piece_tokens(self.config, clip, pieces)
 
     def _features(self, part: MediaPart) -> list[jax.Array]:
-        pieces, tokens = self._pieces(part)
-        return [self.encode_image_fn(self.params, piece)[:tokens] for piece in pieces]
+        pairs = zip(*self._pieces(part), strict=True)
+        return [self.encode_image_fn(self.params, piece)[:tokens] for piece, tokens in pairs]
 
     def _checked_rounding(self, wanted: bool) -> bool:
         if wanted and self.dtype != jnp.float32:

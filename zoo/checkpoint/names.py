@@ -98,8 +98,8 @@ class NameTable:
         if columns is not None:
             region[-1] = columns
         region_shape = tuple(part.stop - part.start for part in region if isinstance(part, slice))
-        order = tuple(range(len(shape or region_shape)) if order is None else order)
-        shape = tuple(shape or (region_shape[order.index(axis)] for axis in range(len(order))))
+        order = tuple(range(len(region_shape if shape is None else shape)) if order is None else order)
+        shape = tuple((region_shape[order.index(axis)] for axis in range(len(order))) if shape is None else shape)
         self.entries[path].append(Entry(name, shape, order, tuple(region), region_shape))
 
     def add_module(self, name: str, module: str, *, segment: str | None = None) -> None:

@@ -122,7 +122,7 @@ class WeightReader:
         tensor = self.tensors[name]
         if entry.is_one_expert:
             return entry.to_region(self.fetch(tensor, None))[None]
-        if entry.order[0] == 0 and entry.shape[0] == entry.region_shape[0]:
+        if entry.order[:1] == (0,) and entry.shape[0] == entry.region_shape[0]:
             return self.fetch(tensor, own).transpose(entry.order).reshape(len(own), *entry.region_shape[1:])
         return entry.to_region(self.fetch(tensor, None))[own.start : own.stop]
 

@@ -1,4 +1,4 @@
-"""The Qwen and Ling families' tower. One call sees a picture or a group of frames; its grid is data, not shape."""
+"""The tower over a grid of any shape. One call sees a picture or a group of frames; its grid is data, not shape."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +13,10 @@ from zoo.encoders.encoder import Encoder, Watchers
 from zoo.encoders.patches import Patches
 from zoo.inputs.buckets import length_bucket, patch_bucket
 from zoo.layers.linear import Linear
+from zoo.layers.mergers import MERGERS, Merger
+from zoo.layers.norms import through
 from zoo.layers.rope import patch_rotation
-from zoo.layers.vision_block import Merger, PositionTable, VisionBlock, run_block, work_bytes
+from zoo.layers.vision_block import PositionTable, VisionBlock, run_block, tower_norm, work_bytes
 from zoo.layers.weights import held_dtype
 
 
@@ -23,9 +25,12 @@ class Tower(Encoder, config=VisionConfig, kind="grid"):
         self.config = config
         patch_values = config.temporal_patch_size * config.patch_size**2 * 3
         self.patch_embedding = Linear(patch_values, config.width, ("embed", None), bias=config.patch_bias)
-        self.positions = PositionTable(config.position_table, config.width) if config.position_table else None
+        self.positions = (
+            PositionTable(side, config.width, config.resampling) if (side := config.position_table) else None
+        )
         self.blocks = nnx.List([VisionBlock(config) for _ in range(config.depth)])
-        self.merger = Merger(config)
+        self.norm = tower_norm(config, config.width) if config.last_norm else None
+        self.merger = MERGERS[config.merger](config)
         self.deepstack_mergers = nnx.List([Merger(config, norm_joined=True) for _ in config.deepstack_blocks])
 
     def __call__(self, patches: Patches, watchers: Watchers | None = None) -> jax.Array:
@@ -35,7 +40,7 @@ class Tower(Encoder, config=VisionConfig, kind="grid"):
         x = self.patch_embedding(patches.normalized().astype(held_dtype(self.patch_embedding)))
         if self.positions is not None:
             x += self.positions(coordinates, grid).astype(x.dtype)
-        rotation = patch_rotation(config.head_dim, config.rope_theta, coordinates)
+        rotation = patch_rotation(config.head_dim, config.rope_theta, coordinates) if config.rope_theta else None
         deep, places = [], _token_places(config, patches)
         for index, block in enumerate(self.blocks):
             whole = config.window is None or index in config.full_attention_blocks
@@ -46,7 +51,7 @@ class Tower(Encoder, config=VisionConfig, kind="grid"):
                 x = in_order.at[places].get(mode="fill", fill_value=0).reshape(x.shape)
             if index in config.deepstack_blocks:
                 deep.append(self.deepstack_mergers[config.deepstack_blocks.index(index)](x))
-        features = jnp.stack([self.merger(x), *deep])
+        features = jnp.stack([self.merger(through(self.norm, x)), *deep])
         return jnp.zeros_like(features).at[:, places].set(features, mode="drop")
 
     @staticmethod

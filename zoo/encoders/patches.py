@@ -82,7 +82,9 @@ def _patch_order(rows: int, columns: int, merge: int, window: int | None) -> tup
     real_first = np.argsort(~inside, axis=1, kind="stable")
     valid = np.take_along_axis(inside, real_first, axis=1).reshape(-1)
     coordinates = np.take_along_axis(windows, real_first[..., None], axis=1).reshape(-1, 2) * valid[:, None]
-    spare = patch_bucket(len(valid), (window or merge) ** 2) - len(valid)
+    # Attention's kernels take multiples of 8.
+    multiple = (window or merge) ** 2
+    spare = patch_bucket(len(valid), multiple * (8 if multiple % 2 else 1)) - len(valid)
     return np.pad(coordinates, ((0, spare), (0, 0))), np.pad(valid, (0, spare))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from zoo.engine.drafts import NO_DRAFT
 from zoo.engine.settings import Settings
 from zoo.errors import InputError
-from zoo.inputs.tokenizer import REASONING_MARKERS, Tokenizer
+from zoo.inputs.tokenizer import Tokenizer
 
 # With free whitespace, a model that wants a token the schema forbids writes blanks until its budget is spent.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -40,7 +40,7 @@ class Grammar:
         if not self.ending:
             raise InputError(f"{option} needs a token that ends a reply, and this model names none")
         self.vocab, self.control_ids = vocab, tokenizer.control_ids
-        self.think, self.end_think = map(tokenizer.token_id, REASONING_MARKERS)
+        self.think, self.end_think = map(tokenizer.token_id, tokenizer.reasoning_markers)
         words = _vocabulary(tokenizer, max(vocab, tokenizer.vocab_size), self.ending)
         self.words = -(-words.vocab_size // 32)
         try:

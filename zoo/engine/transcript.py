@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from zoo.errors import InputError
-from zoo.inputs.tokenizer import REASONING_MARKERS, Tokenizer
+from zoo.inputs.tokenizer import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _CONTEXT_TOKENS = 4  # A character has at most four bytes, so it spans at most four tokens.
@@ -23,7 +23,8 @@ class Piece:
 class Transcript:
     """One reply. `push` each token, then `finish`; both return the pieces that can no longer change.
 
-    Reasoning lies between a `<think>` token, which starts the reply or is left open by the prompt, and `</think>`.
+    Reasoning lies between a `<think>` token, which starts the reply or is left open by the prompt, and `</think>`,
+    or between the tokenizer's own such markers.
     Whitespace around those two is dropped. The answer ends before its first stop string, which sets `stopped`;
     `finish` can set it too. Without reasoning or a stop, the pieces join to `tokenizer.decode(ids)`.
     Unless `eager`, the text comes in a few large pieces at the end, which is much cheaper.
@@ -38,10 +39,11 @@ class Transcript:
                 raise InputError(f"a stop string must be a string that is not empty, not {stop!r}")
         self.stopped, self._eager = False, eager or bool(self._stop_strings)
         self._decoder = _IncrementalDecoder(tokenizer)
-        self._think, self._end_think = map(tokenizer.token_id, REASONING_MARKERS)
+        self._think, self._end_think = map(tokenizer.token_id, tokenizer.reasoning_markers)
         self._pieces: list[Piece] = []
         self._held = ""
         self._after_marker = False
+        self._label = tokenizer.reasoning_label
         self._phase: Literal["undecided", "reasoning", "answer"] = "answer" if self._think is None else "undecided"
         self._resume_reasoning(tokenizer, prompt_ids)
 
@@ -81,15 +83,23 @@ class Transcript:
             token_id = int(prompt_ids[position])
             if token_id == self._think:
                 self._phase = "reasoning"
-                self._after_marker = not tokenizer.decode(prompt_ids[position + 1 :]).strip()
+                self._after_marker = not self._past_label(tokenizer.decode(prompt_ids[position + 1 :])).strip()
                 return
             # A control token is a turn's boundary: a `<think>` before it is one that somebody typed.
             if token_id == self._end_think or token_id in tokenizer.control_ids:
                 return
 
+    def _past_label(self, text: str) -> str:
+        """The label may arrive in pieces."""
+        shared = min(len(text), len(self._label))
+        is_label = text[:shared] == self._label[:shared]
+        self._label = self._label[shared:] if is_label else ""
+        return text[shared:] if is_label else text
+
     def _accept(self, text: str, final: bool = False) -> list[Piece]:
         if self.stopped:
             return []
+        text = self._past_label(text) if self._phase == "reasoning" else text
         if self._after_marker:
             text = text.lstrip()
             self._after_marker = not text

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from zoo.checkpoint.names import NameTable
 from zoo.checkpoint.reader import Listing
 from zoo.configs import decoder, rope
+from zoo.configs.added import is_unused
 from zoo.configs.decoder import (
     AttentionConfig,
     BlockConfig,
@@ -35,6 +36,7 @@ _KINDS: dict[type, str] = {
     rope.YarnScaling: "yarn",
     rope.Llama3Scaling: "llama3",
     rope.LongRopeScaling: "longrope",
+    rope.ProportionalScaling: "proportional",
 }
 
 
@@ -72,7 +74,7 @@ def _written(value: Any) -> Any:
         return value
     kinds = _KINDS | _kinds_in(MIXERS | ENCODERS)
     kind = {"kind": kinds[type(value)]} if type(value) in kinds else {}
-    fields = {field: getattr(value, field.name) for field in dataclasses.fields(value)}
+    fields = {field: getattr(value, field.name) for field in dataclasses.fields(value) if not is_unused(value, field)}
     return kind | {field.name: _written(x) for field, x in fields.items() if x is not None or field.default is not None}
 
 
@@ -106,9 +108,9 @@ def _read(fields: Fields, key: str, hint: Any, *, checked: bool = True) -> Any:
     if dataclasses.is_dataclass(hint):
         return _read_object(fields.section(key), hint)
     if checked and hint is float:
-        return fields.number(key, positive=key != "min_log_decay")
+        return fields.number(key, positive=key not in ("min_log_decay", "rope_theta"))
     if checked and hint is int:
-        return fields.integer(key)
+        return fields.integer(key, minimum=0 if key == "blank_token" else 1)
     return fields.flag(key) if hint is bool else fields.get(key)
 
 

@@ -20,12 +20,12 @@ _ATTENTION = ATTENTION | {"q_layernorm": "query_norm", "k_layernorm": "key_norm"
 _MLP = {"w1": "gate_up:gate", "w3": "gate_up:up", "w2": "down"}
 # The first release repeats its sizes under these, and says how it was initialised.
 _UNUSED = "block_dim block_norm_eps conv_dim conv_dim_out num_heads theta block_mlp_init_scale block_out_init_scale"
-_UNUSED += " block_use_xavier_init conv_use_xavier_init"
+_UNUSED += " block_use_xavier_init conv_use_xavier_init block__name_mlp"
 
 
 def read_config(family: str, fields: Fields) -> ModelConfig:
     fields.ignore(*_UNUSED.split())
-    fields.expect(block_use_swiglu=True, use_pos_enc=True, attention_bias=False)
+    fields.expect(block_use_swiglu=True, use_pos_enc=True, attention_bias=False, output_softcap=0)
     layers, attention = range(text_config.layer_count(fields)), text_config.read_attention(fields, qk_norm=True)
     conv = GatedConvConfig(
         fields.integer("hidden_size"), fields.integer("conv_L_cache", 3), fields.flag("conv_bias", False)
@@ -82,7 +82,9 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
 
 
 def name_table(config: ModelConfig, listing: Listing) -> NameTable:
-    table, layers = start_table(config, listing, norm="embedding_norm")
+    table, layers = start_table(
+        config, listing, root="model.language_model." if config.vision else "model.", norm="embedding_norm"
+    )
     for stored, ours, block in layers:
         table.add_modules(stored, ours, _NORMS)
         if isinstance(conv := block.mixer, GatedConvConfig):

@@ -12,7 +12,7 @@ from zoo.configs.fields import TOO_DEEP, is_too_deep
 from zoo.errors import CapacityError, CheckpointError, InputError
 from zoo.inputs import sandbox
 from zoo.inputs.cells import plain_data
-from zoo.inputs.tokenizer import REASONING_MARKERS, Tokenizer
+from zoo.inputs.tokenizer import Tokenizer
 from zoo.inputs.tokenizer_files import named_tokens, read_fields, read_settings, read_text
 from zoo.inputs.tools import drop_foreign_arguments, function_of, read_tools
 
@@ -190,7 +190,7 @@ def encode_chat(
         spellings = tokenizer.control_tokens.keys()
         in_prompt = _escaper(spellings, escape)
         # Templates parse these markers in the history, so they stay whole there even if they are marked special.
-        in_reply = _escaper(spellings - REASONING_MARKERS, escape)
+        in_reply = _escaper(spellings - tokenizer.reasoning_markers, escape)
         messages = [plain_data(turn, in_reply if turn.get("role") == "assistant" else in_prompt) for turn in messages]
         tools, options = plain_data(tools, in_prompt), plain_data(options, in_prompt)
     text = template.render(

@@ -24,6 +24,7 @@ class Clip:
         fps: Frames kept for each second of video. None for an image.
         name: What to call the source in messages.
         frame_count: The number of frames before any was repeated.
+        overview: uint8 [h, w, 3], a small copy of a picture that is seen in tiles, if it is made from the original.
     """
 
     frames: np.ndarray = dataclasses.field(repr=False)
@@ -31,6 +32,7 @@ class Clip:
     fps: float | None
     name: str
     frame_count: int
+    overview: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
 
 class Preprocessor(abc.ABC):
@@ -46,7 +48,11 @@ class Preprocessor(abc.ABC):
 
     @abc.abstractmethod
     def token_count(self, config: ModelConfig, clip: Clip) -> int:
-        """Of all its pieces together, which have equally many."""
+        """Of all its pieces together."""
+
+    def piece_tokens(self, config: ModelConfig, clip: Clip, pieces: Sequence[Piece]) -> list[int]:
+        """Of each. By default they have equally many."""
+        return [self.token_count(config, clip) // len(pieces)] * len(pieces)
 
     def layout(
         self, config: ModelConfig, clip: Clip, pieces: Sequence[Piece], tokenizer: Tokenizer | None

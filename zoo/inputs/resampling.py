@@ -1,4 +1,4 @@
-"""The cubic filters that video frames are resized with. Pillow's differs from both, so it serves only images."""
+"""The filters of torchvision and OpenCV, for the families whose references resize with those. Pillow's differ."""
 
 import functools
 
@@ -12,13 +12,16 @@ _BLOCK_ROWS = 16
 _Blocks = tuple[tuple[slice, np.ndarray], ...]
 
 
-def resize_frame(frame: np.ndarray, size: Size, *, antialias: bool = True) -> np.ndarray:
-    """uint8 [h, w, 3] at another size: torchvision's bicubic bit for bit, or without `antialias` OpenCV's cubic."""
+def resize_frame(frame: np.ndarray, size: Size, *, antialias: bool = True, linear: bool = False) -> np.ndarray:
+    """uint8 [h, w, 3] at another size: torchvision's bicubic or `linear` filter, bit for bit.
+
+    Without `antialias`, it is OpenCV's cubic.
+    """
     if frame.shape[1::-1] == size:
         return frame
     for length in size:
         # Each pass swaps the axes and resizes the one now in front: the width first, as the references do.
-        frame = _resize_first_axis(_swap_axes(frame), length, antialias)
+        frame = _resize_first_axis(_swap_axes(frame), length, antialias, linear)
     return frame if antialias else _round_to_uint8(frame)
 
 
@@ -28,11 +31,12 @@ def _swap_axes(frame: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(pixels.swapaxes(0, 1)).view(frame.dtype)
 
 
-def _resize_first_axis(frame: np.ndarray, length: int, antialias: bool) -> np.ndarray:
+def _resize_first_axis(frame: np.ndarray, length: int, antialias: bool, linear: bool) -> np.ndarray:
     if len(frame) == length:
         return frame
     rows = frame.reshape(len(frame), -1)
-    blocks = (weights @ rows[span].astype(np.float64) for span, weights in _blocks(len(frame), length, antialias))
+    spans = _blocks(len(frame), length, antialias, linear)
+    blocks = (weights @ rows[span].astype(np.float64) for span, weights in spans)
     # torchvision rounds between the two passes, and OpenCV does not.
     resized = [_round_to_uint8(block) if antialias else block.astype(np.float32) for block in blocks]
     return np.concatenate(resized).reshape(length, -1, 3)
@@ -43,13 +47,14 @@ def _round_to_uint8(values: np.ndarray) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=8)
-def _blocks(source_length: int, length: int, antialias: bool) -> _Blocks:
+def _blocks(source_length: int, length: int, antialias: bool, linear: bool) -> _Blocks:
     """For each block of outputs, the span of inputs that it reads and its weights [outputs, span]."""
     scale = source_length / length
     stretch = max(scale, 1.0) if antialias else 1.0
     centres = (np.arange(length)[:, None] + 0.5) * scale
     taps = np.floor(centres - 2 * stretch + 0.5).astype(int) + np.arange(int(4 * stretch) + 2)
-    weights = _cubic((taps + 0.5 - centres) / stretch, slope=-0.5 if antialias else -0.75)
+    distances = (taps + 0.5 - centres) / stretch
+    weights = np.maximum(1 - np.abs(distances), 0) if linear else _cubic(distances, slope=-0.5 if antialias else -0.75)
     if antialias:
         weights *= (taps >= 0) & (taps < source_length)
         weights = _to_fixed_point(weights / weights.sum(axis=1, keepdims=True))

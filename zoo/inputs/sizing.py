@@ -23,16 +23,18 @@ def check_picture_size(size: Size, name: str) -> None:
 
 
 def image_size(size: Size, settings: ImageSettings, name: str) -> Size:
-    _check_ratio(size, name)
-    return _fit(size, settings.factor, settings.min_pixels, settings.max_pixels, name)
+    check_ratio(size, name)
+    return fit_area(size, settings.factor, settings.min_pixels, settings.max_pixels, name)
 
 
 def frame_size(size: Size, frame_count: int, settings: VideoSettings, name: str) -> Size:
     """The size of each frame in a clip of `frame_count`, counted before the last is repeated."""
-    _check_ratio(size, name)
+    check_ratio(size, name)
     if settings.rule == "qwen3_vl":
         return _fit_whole_clip(size, frame_count, settings, name)
-    return _fit(size, settings.factor, settings.min_pixels, _share(frame_count, settings.min_pixels, settings), name)
+    return fit_area(
+        size, settings.factor, settings.min_pixels, _share(frame_count, settings.min_pixels, settings), name
+    )
 
 
 def _share(frame_count: int, min_pixels: int, settings: VideoSettings) -> int:
@@ -53,21 +55,24 @@ def _fit_whole_clip(size: Size, frame_count: int, settings: VideoSettings, name:
     if min(size) < factor:
         scale = factor / min(size)
         size = int(size[0] * scale), int(size[1] * scale)
-    return _fit(size, factor, min(low, high), high, name, padded_count)
+    return fit_area(size, factor, min(low, high), high, name, padded_count)
 
 
-def _check_ratio(size: Size, name: str) -> None:
+def check_ratio(size: Size, name: str) -> None:
     if max(size) > MAX_ASPECT_RATIO * min(size):
         raise InputError(f"{name} is {size[0]}x{size[1]}: one side is more than {MAX_ASPECT_RATIO} times the other")
 
 
-def _fit(size: Size, factor: int, min_pixels: int, max_pixels: int, name: str, frames: int = 1) -> Size:
+def fit_area(
+    size: Size, factor: int, min_pixels: int, max_pixels: int, name: str, frames: int = 1, least: int = 0
+) -> Size:
     """Sides in multiples of `factor` that keep the shape and bring the area of all `frames` within the budget.
 
-    The order of the divisions is the published one: another order rounds some sizes differently.
+    A side is first taken to be at `least` that many multiples. The order of the divisions is the published one:
+    another order rounds some sizes differently.
     """
     source_pixels = frames * size[0] * size[1]
-    columns, rows = (round(side / factor) for side in size)
+    columns, rows = (max(round(side / factor), least) for side in size)
     pixels = frames * columns * rows * factor**2
     if pixels > max_pixels:
         shrink = math.sqrt(source_pixels / max_pixels)

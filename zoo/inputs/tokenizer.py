@@ -14,7 +14,8 @@ from zoo.checkpoint.source import TOKENIZER_FILES
 from zoo.errors import CapacityError, InputError
 from zoo.inputs.tokenizer_files import named_tokens, read_pipeline, read_settings
 
-REASONING_MARKERS = ("<think>", "</think>")
+# What opens reasoning, what closes it, and the label that its text begins with.
+_REASONING = (("<think>", "</think>", ""), ("<|channel>", "<channel|>", "thought\n"))
 # A long text is counted in pieces of this many characters. A cut may add tokens, but never as many as the slack.
 _PIECE, _SLACK = 2**16, 100
 
@@ -40,6 +41,9 @@ class Tokenizer:
         self.control_ids: frozenset[int] = frozenset(control)
         self.eos_token_id: int | None = pipeline.token_to_id(eos_token) if eos_token else None
         self.vocab_size: int = max(pipeline.get_vocab_size(), max(added, default=-1) + 1)
+
+        spelling = next((one for one in _REASONING if pipeline.token_to_id(one[0]) is not None), _REASONING[0])
+        self.reasoning_markers, self.reasoning_label = spelling[:2], spelling[2]
 
         # The pipeline always reads a control token's spelling as text. Where the token itself is meant, it is given
         # an alias that nobody can type. One pass then handles both, with the right spaces and merges around each.

@@ -155,7 +155,7 @@ def _place_on(device: Any, read: Callable[[range], Any], rows: range) -> Any:
 
 def _read_cpu_experts(reader: WeightReader, path: Path, moe: MoeConfig) -> CpuExperts:
     on_cpu = functools.partial(_place_on, cpu_device())
-    return CpuExperts({name: reader.whole((*path, name), on_cpu) for name in _BANKS}, moe.limit)
+    return CpuExperts({name: reader.whole((*path, name), on_cpu) for name in _BANKS}, moe.gating)
 
 
 def head_rows_of(config: DecoderConfig, token_ids: Any) -> list[int] | None:

@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from zoo.configs.added import is_unused
 from zoo.layers.weights import Params, Replacement
 from zoo.models.offloaded import OffloadedExperts
 
 # Any large odd numbers would do.
 _STRIDE, _SCRAMBLE = 0x9E3779B1, 0x85EBCA6B
 _HOST_BYTES_AT_ONCE = 64 * 2**20
-_LATER_FIELDS = ("scale", "eps", "branch_scale", "embedding_scale", "logit_divisor", "headless")
 
 
 def digest(*contents: bytes) -> str:
@@ -90,8 +90,20 @@ def _scrambled_sum(array: jax.Array, first_row: int) -> jax.Array:
 
 
 def format_1_repr(config: Any) -> bytes:
-    """What jobs and training runs of format 1 knew a config by. Fields that came later are None by default."""
-    return re.sub(rf", ({'|'.join(_LATER_FIELDS)})=None", "", repr(config)).encode()
+    """What jobs and training runs of format 1 knew a config by."""
+    return repr(_as_in_format_1(config)).encode()
+
+
+class _Spelled(str):
+    __repr__ = str.__str__
+
+
+def _as_in_format_1(value: Any) -> Any:
+    if not dataclasses.is_dataclass(value):
+        return tuple(map(_as_in_format_1, value)) if type(value) is tuple else value
+    names = [field.name for field in dataclasses.fields(value) if field.repr and not is_unused(value, field)]
+    fields = (f"{name}={_as_in_format_1(getattr(value, name))!r}" for name in names)
+    return _Spelled(f"{type(value).__qualname__}({', '.join(fields)})")
 
 
 def bit_sum_fingerprint(params: Params) -> str:

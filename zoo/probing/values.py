@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from zoo.configs.decoder import BlockConfig, MixerConfig, MoeConfig, NormConfig
+from zoo.configs.decoder import AttentionConfig, BlockConfig, MixerConfig, MoeConfig, NormConfig
 from zoo.configs.model import ModelConfig
 from zoo.configs.rope import RopeConfig
 from zoo.encoders.encoder import encoder_class
@@ -118,6 +118,8 @@ def _shown_by(
     mixer: MixerConfig, width: int, norm: NormConfig, rope: RopeConfig, dtype: jnp.dtype
 ) -> dict[str, jax.ShapeDtypeStruct]:
     """One token's part of each value that the mixer taps, from a trace that computes nothing."""
+    if isinstance(mixer, AttentionConfig):
+        mixer = dataclasses.replace(mixer, borrows=None)
     build, tap = mixer_class(mixer), _ShapeTap()
 
     def run() -> None:

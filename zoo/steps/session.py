@@ -70,7 +70,9 @@ class DecodeSession:
     @with_auto_axes
     def prefill_embeddings(self, embeddings: Any, *, append: bool = False) -> jax.Array:
         """[steps, width] -> the same after the final norm. They replace what the session holds, unless `append`."""
-        embeddings = as_vectors("embeddings", embeddings, ("steps",), self._setup.config.width, self._setup.dtype)
+        embeddings = as_vectors(
+            "embeddings", embeddings, ("steps",), self._setup.config.embedding_width, self._setup.dtype
+        )
         cache, held = (self._cache, self._steps) if append else (None, 0)
         # Only a new cache is donated, so that an interrupted prefill loses nothing.
         return self._advance(embeddings[None], cache, held, donate=cache is None)[0]
@@ -79,7 +81,7 @@ class DecodeSession:
     def run_embedding_step(self, embedding: Any) -> jax.Array:
         """Append one embedding [width]. Returns its hidden state [width], after the final norm."""
         setup = self._setup
-        embedding = as_vectors("embedding", embedding, (), setup.config.width, setup.dtype)
+        embedding = as_vectors("embedding", embedding, (), setup.config.embedding_width, setup.dtype)
         # An overflow shows only after the step, and the old cache has to outlive it.
         may_overflow = jnp.float16 in (setup.dtype, setup.cache_dtype)
         # With offloaded experts the host runs the step, which can then be interrupted halfway.

@@ -43,6 +43,7 @@ class Prefill:
         programs: Programs = SHARED_PROGRAMS,
     ) -> None:
         self.cache, self._programs = cache, programs
+        sizes = _around_pictures(sizes, inputs) if config.decoder.looks_ahead else sizes
         self._decoder, self._probe, self._advance = (config.decoder, params["decoder"]), probe, inputs.advance
         self._origins, self._left = _origins(cache.lengths, cache.position_offsets), len(sizes)
         self._chunks = _chunks(config, params, inputs, sizes, probe or {}, cache.lengths, features)
@@ -84,9 +85,10 @@ def prefill(
     """Append the inputs, `chunk` columns at a time. Returns each row's last logits [batch, vocab]."""
     sizes = chunk_sizes(inputs.token_ids.shape[1], chunk or default_chunk(cache.batch))
     passes = Prefill(config, params, cache, inputs, sizes)
-    for index in range(len(sizes)):
+    while not passes.done:
+        passes.advance(donate=donate)
         # After the first chunk the cache is our own.
-        passes.advance(donate=donate or index > 0)
+        donate = True
     return passes.results()[:2]
 
 
@@ -225,6 +227,15 @@ def logits(config: ModelConfig, params: Params, inputs: Inputs, columns: Any = N
     if columns is not None:
         return decoder.head(config.decoder, params["decoder"], hidden[np.arange(batch)[:, None], columns % length])
     return decoder.head(config.decoder, params["decoder"], hidden)[:, :length]
+
+
+def _around_pictures(sizes: Sequence[int], inputs: Inputs) -> list[int]:
+    """With the chunks joined that would part a picture, whose tokens must see each other."""
+    spans = [(picture.start, picture.tokens) for picture in inputs.pictures]
+    if is_traced(spans):
+        return [sum(sizes)]
+    ends = [end for end in itertools.accumulate(sizes) if not any(0 < end - start < count for start, count in spans)]
+    return [end - start for start, end in itertools.pairwise([0, *ends])]
 
 
 def _chunks(

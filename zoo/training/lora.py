@@ -43,7 +43,7 @@ def sites_of(config: ModelConfig, params: Params) -> dict[str, Site]:
         path for path in table.entries if path[0] in params and not any(path[:n] in replaced for n in range(len(path)))
     }
     for path, entries in table.entries.items():
-        if path not in held or not table.weights[path].quantizable or path[1] in ("embedding", "head"):
+        if path not in held or not table.weights[path].quantizable or "vocab" in table.weights[path].axes:
             continue
         *experts, rows, columns = shape_of(table.weights[path])
         if experts:

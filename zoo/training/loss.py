@@ -139,4 +139,4 @@ def _streams(config: ModelConfig, params: Params, batch: Batch) -> list[jax.Arra
     features = jax.vmap(run)(batch.pictures) if together else lax.map(run, batch.pictures)
     pictures, tokens = jnp.unstack(jnp.asarray(batch.sources), axis=-1)
     placed = jnp.moveaxis(features.at[pictures, :, tokens].get(mode="clip"), 2, 0).astype(text.dtype)
-    return [jnp.where(pictures[..., None] >= 0, new, 0 if index else text) for index, new in enumerate(placed)]
+    return decoder.placed([text], placed, pictures >= 0)

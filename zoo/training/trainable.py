@@ -54,8 +54,8 @@ def partition(params: Params, *, freeze: str | Sequence[str] = ()) -> tuple[Trai
         raise InputError("offloaded experts have no gradient; load the model without them, and with quantize= instead")
     leaves, structure = jax.tree.flatten_with_path(params, is_leaf=lambda node: isinstance(node, Quantized))
     named = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
-    # This bias only sways a choice, so it has no gradient, and weight decay would wear it away.
-    wanted = {name for name in named if not name.endswith(".choice_bias")}
+    # The bias only sways a choice and the bounds were measured, and weight decay would wear both away.
+    wanted = {name for name in named if not name.endswith((".choice_bias", ".bounds"))}
     wanted -= {".".join(map(str, path + own)) for path, new in replacements_in(params).items() for own in new.fixed}
     if any(isinstance(leaf, Adapted) for _, leaf in leaves_of(params)):
         wanted = {name for name in wanted if ".updates." in name}

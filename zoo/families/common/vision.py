@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ TOWER_ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
 }
 _BLOCK = {"norm1": "attention_norm", "attn.qkv": "qkv", "attn.proj": "out", "norm2": "mlp_norm"}
+_BLOCK |= {"attn.q_norm": "query_norm", "attn.k_norm": "key_norm"}
 _MLP = {"linear_fc1": "up", "linear_fc2": "down"}
 _MERGER = {"norm": "norm", "linear_fc1": "mlp.up", "linear_fc2": "mlp.down"}
 
@@ -43,17 +44,27 @@ def read_media_tokens(fields: Fields, defaults: MediaTokens) -> MediaTokens:
     return MediaTokens(*(fields.integer(key, default, minimum=0) for key, default in pairs))
 
 
+def read_picture_tokens(fields: Fields, defaults: Mapping[str, int]) -> MediaTokens:
+    """For a family that takes no video. `defaults` has the keys of the placeholder, and of the tokens around it."""
+    image, start, end = (fields.integer(key, default, minimum=0) for key, default in defaults.items())
+    return MediaTokens(image, None, start, end)
+
+
+def read_axial_theta(vision: Fields, default: float) -> float:
+    rope = vision.section("rope_parameters", {})
+    rope.choice("rope_type", ("axial", "default"), "axial")
+    return rope.number("rope_theta", default)
+
+
 def read_tower(vision: Fields, defaults: VisionConfig) -> VisionConfig:
     """The keys that all of these towers have."""
     vision.expect(in_channels=3, in_chans=3)
-    rope = vision.section("rope_parameters", {})
-    rope.expect(rope_type="axial")
     sizes: dict[str, Any] = {ours: vision.integer(key, getattr(defaults, ours)) for ours, key in _SIZE_KEYS.items()}
     return dataclasses.replace(
         defaults,
         **sizes,
         out_width=vision.integer("out_hidden_size", defaults.out_width),
-        rope_theta=rope.number("rope_theta", defaults.rope_theta),
+        rope_theta=read_axial_theta(vision, defaults.rope_theta),
     )
 
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from zoo.configs.decoder import Gating
 from zoo.layers.experts import NO_EXPERT
 from zoo.layers.weights import Params
 from zoo.models.offloaded import CacheLease, OffloadedExperts
@@ -91,8 +92,8 @@ class Contents(NamedTuple):
 class CachedExperts(OffloadedExperts):
     """One layer's cache, with room for `slots` experts. What it holds is committed to `device`, if there is one."""
 
-    def __init__(self, layout: Params, slots: int, limit: float | None, device: object = None) -> None:
-        self.layout, self.slots, self._limit, self._device = layout, slots, limit, device
+    def __init__(self, layout: Params, slots: int, gating: Gating, device: object = None) -> None:
+        self.layout, self.slots, self._gating, self._device = layout, slots, gating, device
         self._lock = threading.Lock()
         self._loan = CacheLease(self._blank())
 

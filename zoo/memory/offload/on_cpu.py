@@ -5,13 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from zoo.configs.decoder import Gating
 from zoo.errors import InputError
 from zoo.layers.experts import apply_experts
 from zoo.layers.router import Routing
 from zoo.layers.weights import Params
 from zoo.models.offloaded import OffloadedExperts
 
-_apply = jax.jit(apply_experts, static_argnames="limit")
+_apply = jax.jit(apply_experts, static_argnames="gating")
 
 
 def cpu_device() -> Any:
@@ -24,14 +25,14 @@ def cpu_device() -> Any:
 class CpuExperts(OffloadedExperts):
     """`layout` is the weights themselves, on `cpu_device()`."""
 
-    def __init__(self, params: Params, limit: float | None) -> None:
-        self.layout, self._limit = params, limit
+    def __init__(self, params: Params, gating: Gating) -> None:
+        self.layout, self._gating = params, gating
 
     def apply(self, x: jax.Array, routing: Routing) -> np.ndarray:
         request = jax.device_get((x, routing))
         # The default device also decides which form of the layer is traced.
         with jax.default_device(cpu_device()):
-            return np.asarray(_apply(*request, **self.layout, limit=self._limit))
+            return np.asarray(_apply(*request, **self.layout, gating=self._gating))
 
     def bank(self, name: str) -> Any:
         return self.layout[name]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zoo.configs.decoder import MoeConfig
+from zoo.configs.decoder import Gating, MoeConfig
 from zoo.layers.experts import apply_experts
 from zoo.layers.router import Routing
 from zoo.layers.weights import Params
@@ -18,7 +18,7 @@ from zoo.memory.offload.rows import StoredBank, unpack
 
 class DiskExperts(CachedExperts):
     def __init__(self, config: MoeConfig, stored: StoredBank, slots: int, threads: Executor | None) -> None:
-        super().__init__(stored.layout, slots, config.limit)
+        super().__init__(stored.layout, slots, config.gating)
         self._top_k, self._stored, self._threads = config.top_k, stored, threads
 
     def apply(self, x: jax.Array, routing: Routing) -> jax.Array:
@@ -29,7 +29,7 @@ class DiskExperts(CachedExperts):
                 admission = admit(loan.contents.directory, wanted)
                 held, wanted = self._filled(loan.contents.held, admission), admission.waiting
                 loan.contents = Contents(admission.directory, held)
-                total = _add_experts(total, x, routing._replace(ids=admission.slots(ids)), held, self._limit)
+                total = _add_experts(total, x, routing._replace(ids=admission.slots(ids)), held, self._gating)
         return total
 
     def bank(self, name: str) -> Any:
@@ -55,8 +55,6 @@ def _write(held: Params, slots: jax.Array, rows: list[jax.Array]) -> Params:
 
 
 @functools.partial(jax.jit, static_argnums=4)
-def _add_experts(
-    total: jax.Array | None, x: jax.Array, routing: Routing, held: Params, limit: float | None
-) -> jax.Array:
-    added = apply_experts(x, routing, **held, limit=limit)
+def _add_experts(total: jax.Array | None, x: jax.Array, routing: Routing, held: Params, gating: Gating) -> jax.Array:
+    added = apply_experts(x, routing, **held, gating=gating)
     return added if total is None else total + added

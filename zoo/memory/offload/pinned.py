@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from zoo.configs.decoder import MoeConfig
+from zoo.configs.decoder import Gating, MoeConfig
 from zoo.errors import InputError
 from zoo.layers.experts import apply_experts
 from zoo.layers.quantized import bytes_of
@@ -30,7 +30,7 @@ class PinnedRows:
     """`words` is uint32 [experts, any, 128], in host memory."""
 
     words: jax.Array
-    limit: float | None = dataclasses.field(metadata={"static": True})
+    gating: Gating = dataclasses.field(metadata={"static": True})
 
     def __call__(self, contents: Contents, x: jax.Array, routing: Routing) -> tuple[Contents, jax.Array]:
         return _serve(self, contents, x, routing)
@@ -40,10 +40,10 @@ class PinnedExperts(CachedExperts):
     def __init__(self, config: MoeConfig, stored: StoredBank, slots: int, device: Any) -> None:
         if "pinned_host" not in {memory.kind for memory in device.addressable_memories()}:
             raise InputError(f"pin_experts needs pinned host memory, which {device.device_kind} does not offer")
-        super().__init__(stored.layout, slots, config.limit, device)
+        super().__init__(stored.layout, slots, config.gating, device)
         # From an array, since JAX's versions have no constructor for this sharding in common.
         pinned = jax.device_put(np.uint8(0), device).sharding.with_memory_kind("pinned_host")
-        self.server: PinnedRows = PinnedRows(jax.device_put(_words(stored), pinned).block_until_ready(), config.limit)
+        self.server: PinnedRows = PinnedRows(jax.device_put(_words(stored), pinned).block_until_ready(), config.gating)
 
     def apply(self, x: jax.Array, routing: Routing) -> jax.Array:
         with self.lent() as loan:
@@ -85,7 +85,7 @@ def _serve(rows: PinnedRows, contents: Contents, x: jax.Array, routing: Routing)
             return jax.tree.map(lambda part, new: lax.dynamic_update_index_in_dim(part, new, slot, 0), held, fresh)
 
         held = lax.fori_loop(0, admission.arrivals, fill, held)
-        added = apply_experts(x, routing._replace(ids=admission.slots(routing.ids)), **held, limit=rows.limit)
+        added = apply_experts(x, routing._replace(ids=admission.slots(routing.ids)), **held, gating=rows.gating)
         return Contents(admission.directory, held), total + added, admission.waiting
 
     wanted = (routing.ids.reshape(-1, 1) == jnp.arange(len(rows.words))).any(axis=0)

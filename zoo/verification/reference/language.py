@@ -30,12 +30,15 @@ def compare_language_model(origin: Origin, ours: Trace, advance: Callable[[], ob
         theirs, follower = Streamed(folder, sees=ours.image is not None, advance=advance), _Follower(ours, steps)
         if isinstance(ours.config.vision, TiledVisionConfig) and ours.image is not None:
             follower.follow_tiles(theirs.model.model)
-        elif ours.image is not None:
+        elif ours.image is not None and hasattr(getattr(theirs.model.model, "visual", None), "blocks"):
             both = ours.inputs.positions, theirs.model.model.get_rope_index(**arguments)[0]
             steps.append(Step.of_tokens("positions", *(positions[:, 0].T.tolist() for positions in both)))
             follower.follow_tower(theirs.model.model.visual)
+        # Other towers are compared as a whole, in the embeddings.
         follower.follow_decoder(theirs.decoder)
-        logits = theirs.model(**arguments, use_cache=False, logits_to_keep=ours.values["logits"].shape[1]).logits
+        # Given a count, Gemma's last layers would run on those columns alone.
+        columns = torch.arange(-ours.values["logits"].shape[1], 0)
+        logits = theirs.model(**arguments, use_cache=False, logits_to_keep=columns).logits
         return [*steps, Step.of_vectors("logits", ours.values["logits"], logits.numpy())]
 
 
@@ -71,7 +74,9 @@ class _Follower:
             self._before(following, f"layer {index}", values["hidden"][index])
         for index, ids in values.get("expert_ids", {}).items():
             (router,) = (
-                part for name, part in decoder.layers[index].named_modules() if name.endswith((".gate", ".router"))
+                part
+                for name, part in decoder.layers[index].named_modules()
+                if name.rpartition(".")[2] in ("gate", "router")
             )
             router.register_forward_hook(functools.partial(self._route, torch.tensor(ids[0]).long()))
         self._after(norm, "final norm", values["final_hidden"])

@@ -39,7 +39,8 @@ def compare_prompts(folder: Path, ours: Trace) -> tuple[list[Step], dict[str, An
     # As one vector, since a grey patch is all zeros.
     steps.append(Step.of_vectors("pixels", pixels.ravel(), their_pixels.ravel()))
     assert ours.config.media_tokens is not None
-    kinds = {} if is_tiled else {"mm_token_type_ids": (token_ids == ours.config.media_tokens.image).int()}
+    is_plain = is_tiled or "spatial_shapes" in seen
+    kinds = {} if is_plain else {"mm_token_type_ids": (token_ids == ours.config.media_tokens.image).int()}
     return steps, {**arguments, **seen, **kinds}
 
 
@@ -60,17 +61,25 @@ def _token_ids(folder: Path, ours: Trace, images: Any) -> list[int]:
 
 
 def _our_pixels(ours: Trace) -> np.ndarray:
-    """[rows, columns, values of a patch]"""
-    patches = ours.inputs.pictures[0].patches
-    valid, values = np.asarray(patches.valid), np.asarray(patches.normalized())
-    pixels = np.zeros((*np.asarray(patches.grid), values.shape[-1]), np.float32)
-    pixels[*np.asarray(patches.coordinates)[valid].T] = values[valid]
-    return pixels
+    """[patches, values of a patch]: those of each piece, row by row."""
+    pieces = []
+    for patches, *_ in ours.inputs.pictures:
+        valid = np.asarray(patches.valid)
+        rows, columns = np.asarray(patches.coordinates)[valid].T
+        pieces.append(np.asarray(patches.normalized())[valid][np.lexsort((columns, rows))])
+    return np.concatenate(pieces)
 
 
 def _their_pixels(ours: Trace, seen: Any) -> np.ndarray:
-    """As `_our_pixels`. Theirs come token by token, with the channel first in each patch."""
-    assert ours.config.vision is not None
+    """As `_our_pixels`, from the layout of each processor."""
+    values = seen["pixel_values"]
+    if "image_position_ids" in seen:
+        return 2 * values[seen["image_position_ids"][..., 0] >= 0].numpy() - 1
+    if "pixel_attention_mask" in seen:
+        return values[seen["pixel_attention_mask"].bool()].numpy()
+    if values.ndim == 4:
+        return values.permute(0, 2, 3, 1).flatten(1).numpy()
+    # Token by token, with the channel first in each patch.
     (_, rows, columns), merge = seen["image_grid_thw"][0].tolist(), ours.config.vision.merge_size
-    by_token = seen["pixel_values"].numpy().reshape(rows // merge, columns // merge, merge, merge, 3, -1)
-    return by_token.transpose(0, 2, 1, 3, 5, 4).reshape(rows, columns, -1)
+    by_token = values.numpy().reshape(rows // merge, columns // merge, merge, merge, 3, -1)
+    return by_token.transpose(0, 2, 1, 3, 5, 4).reshape(rows * columns, -1)

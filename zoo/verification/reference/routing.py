@@ -27,7 +27,7 @@ def settle_ties(router: Any, arguments: Any, result: Any, our_ids: torch.Tensor)
     disputed = _disputed(result, our_ids)
     if not disputed.any():
         return result, ""
-    others = torch.ones(len(our_ids), len(router.weight)).scatter(1, our_ids, 0)
+    others = torch.ones(len(our_ids), len(getattr(router, "proj", router).weight)).scatter(1, our_ids, 0)
     with _Handicap(TIE * others * disputed[:, None]):
         result = router.forward(*arguments)
     left = int(_disputed(result, our_ids).sum())

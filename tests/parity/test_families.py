@@ -1,0 +1,161 @@
+"""The one routine that every family of `tests.support.families` goes through, from photographs to tokens."""
+
+import dataclasses
+import json
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import zoo
+from tests.support.compare import assert_close
+from tests.support.devices import on_devices
+from tests.support.engine import assert_drafts_change_nothing
+from tests.support.tiny import picture, token_ids
+from tests.support.training import stirred
+from zoo.configs.model import OWN_FAMILY
+from zoo.layers.quantized import bytes_of
+
+torch, photographs = pytest.importorskip("torch"), pytest.importorskip("skimage.data")
+families, reference = pytest.importorskip("tests.support.families"), pytest.importorskip("tests.support.reference")
+
+IMAGES = [Image.fromarray(photographs.coffee()), Image.fromarray(photographs.astronaut()[100:130, :47])]
+FIRST = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is this?"}]}
+MESSAGES = [FIRST, {"role": "assistant", "content": "A cup."}, FIRST]
+
+
+class Case(NamedTuple):
+    peer: Any
+    processor: Any
+    folder: Any
+    model: Any
+
+    def their_inputs(self, messages=MESSAGES, images=IMAGES):
+        text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
+        return self.processor(text=[text], images=[images], return_tensors="pt", return_mm_token_type_ids=self.typed)
+
+    @property
+    def typed(self):
+        return self.model.config.family != "lfm2_vl"
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    made = {}
+
+    def case(name):
+        if name not in made:
+            folder = tmp_path_factory.mktemp(name)
+            made[name] = Case(*families.save(name, folder), folder, zoo.load(folder, dtype="float32"))
+        return made[name]
+
+    return case
+
+
+@pytest.fixture(params=families.FAMILIES)
+def case(request, cases):
+    return cases(request.param)
+
+
+def test_tokens_logits_and_greedy_tokens(case):
+    model, theirs = case.model, case.their_inputs()
+    ours, expected = model.prepare(MESSAGES, images=IMAGES), case.peer(**theirs).logits.numpy()
+    assert ours.token_ids.tolist() == theirs["input_ids"].tolist()
+    assert_close(model.logits(ours), expected)
+    assert_close(model.prefill(model.params, model.init_cache(1, 512), ours, chunk_size=32)[0], expected[:, -1])
+    assert_close(model.module()(ours), expected)
+    # The second prompt goes on from the first, past the window and after a picture.
+    engine = model.engine()
+    for messages, images in (([FIRST], IMAGES[:1]), (MESSAGES, IMAGES)):
+        reply = engine.generate(messages, images=images, max_new_tokens=10, ignore_eos=True)
+    assert reply.cached_tokens > 20 and reply.token_ids == reference.greedy(case.peer, 10, **theirs)
+
+
+@pytest.mark.parametrize("size", [(50, 50), (200, 31), (5, 40), (97, 64), (450, 3), (1, 1), (700, 900)])
+def test_pictures_of_any_size(case, size):
+    images = [Image.fromarray(picture(*size))]
+    theirs = case.their_inputs([FIRST], images)
+    assert case.model.prepare([FIRST], images=images).token_ids.tolist() == theirs["input_ids"].tolist()
+    seen = {key: value for key, value in theirs.items() if key not in ("input_ids", "attention_mask")}
+    seen.pop("mm_token_type_ids", None)
+    found = case.peer.model.get_image_features(**seen).pooler_output
+    features = found if torch.is_tensor(found) else torch.cat(list(found))
+    assert_close(case.model.encode_image(images[0]), features.numpy())
+
+
+def test_it_is_inspected_and_verified(case):
+    report = zoo.inspect(case.folder)
+    assert not report.problems and report.weight_bytes == bytes_of(case.model.params)
+    result = zoo.verify(case.folder)
+    assert result.passed, result
+
+
+def test_transformers_and_peft_open_what_we_save(case, tmp_path):
+    fresh = dataclasses.replace(zoo.random(case.model.config, dtype="float32"), processor=case.model.processor)
+    fresh.save(tmp_path / "model")
+    assert zoo.load(tmp_path / "model").processor.sight == fresh.processor.sight
+    options = {"experts_implementation": "eager", "output_loading_info": True}
+    opened, report = type(case.peer).from_pretrained(tmp_path / "model", **options)
+    assert not any(report.values())
+    adapted = stirred(fresh.with_lora(2))
+    adapted.save_adapter(tmp_path / "adapter")
+    theirs = pytest.importorskip("peft").PeftModel.from_pretrained(opened, tmp_path / "adapter")
+    expected = theirs(**case.their_inputs()).logits.detach().numpy()
+    assert_close(adapted.logits(adapted.prepare(MESSAGES, images=IMAGES)), expected)
+
+
+def test_a_lora_step_starts_from_the_references_loss(case, tmp_path):
+    rows = [{"messages": MESSAGES[:2], "images": IMAGES[:1]}]
+    zoo.finetune(
+        case.model.with_lora(2), rows, tmp_path, steps=2, batch_size=1, learning_rate=1e-2, warmup=0, balance_weight=0
+    )
+    first, second = (json.loads(line)["loss"] for line in (tmp_path / "loss.jsonl").read_text().splitlines())
+    scores = case.model.score([FIRST], [[*b"A cup.", 258]], images=IMAGES[:1])
+    assert second < first == pytest.approx(-scores[0].total / 7, rel=1e-4)
+
+
+def test_it_is_saved_in_our_own_format(case, tmp_path):
+    config = dataclasses.replace(case.model.config, family=OWN_FAMILY)
+    zoo.random(config, dtype="float32").save(tmp_path)
+    assert zoo.load(tmp_path).config == config
+
+
+def check_on_a_mesh(*folders):
+    for folder in folders:
+        spread, single = (zoo.load(folder, mesh=mesh) for mesh in ("expert=2,tensor=2", "single"))
+        inputs = single.prepare([FIRST], images=IMAGES[:1])
+        assert_close(*(one.prefill(one.params, one.init_cache(1, 256), inputs)[0] for one in (spread, single)))
+
+
+def test_gemma_is_sharded(cases):
+    on_devices(4, check_on_a_mesh, str(cases("gemma4_e").folder), str(cases("gemma4_moe").folder))
+
+
+def test_gemma_keeps_only_the_keys_that_it_needs(cases):
+    layers = cases("gemma4_e").model.init_cache(1, 256).layers
+    assert [[leaf.shape[1] for leaf in jax.tree.leaves(layer)] for layer in layers] == [
+        [21] * 2,
+        [256] * 2,
+        [21] * 2,
+        [],
+        [],
+    ]
+
+
+def test_gemma_drafts_and_runs_from_embeddings(cases):
+    model, ids = cases("gemma4_e").model, token_ids(1, 30)
+    assert_drafts_change_nothing(model)
+    hidden, _ = model.forward_embeddings(model.params, model.token_embedding(model.params, ids))
+    assert_close(model.lm_head(model.params, hidden), model.logits(ids))
+    assert model.probe(ids, "head_outputs")["head_outputs"][4].shape == (1, 30, 6, 16)
+
+
+def test_gemmas_experts_are_offloaded_and_pruned(cases, tmp_path):
+    (_, _, folder, model), ids = cases("gemma4_moe"), token_ids(1, 30)
+    offloaded = zoo.load(folder, disk_experts=True, expert_cache_size=3, cpu_expert_layers=1)
+    assert_close(offloaded.logits(ids), model.logits(ids))
+    used = np.unique(model.probe(ids[:, :1], "expert_ids")["expert_ids"][1])
+    model.prune_experts({1: used}).save(tmp_path)
+    assert_close(zoo.load(tmp_path).logits(ids[:, :1]), model.logits(ids[:, :1]))
