@@ -121,7 +121,7 @@ QWEN3_VL_IMAGES = ImageSettings(**_QWEN3_VL, min_pixels=64 * 32**2, max_pixels=1
 QWEN2_5_VL_IMAGES = ImageSettings(**_QWEN2_5_VL, min_pixels=4 * 28**2, max_pixels=16_384 * 28**2)
 LING3_VL_IMAGES = ImageSettings(**_LING3_VL, min_pixels=4 * 32**2, max_pixels=4_096 * 32**2)
 GLM_OCR_IMAGES = ImageSettings(**_QWEN2_5_VL, min_pixels=8 * 28**2, max_pixels=7_500 * 28**2)
-PADDLEOCR_IMAGES = ImageSettings(**_QWEN2_5_VL | {"temporal_patch_size": 1}, min_pixels=384**2, max_pixels=1536**2)
+PADDLEOCR_IMAGES = dataclasses.replace(QWEN2_5_VL_IMAGES, temporal_patch_size=1, min_pixels=384**2, max_pixels=1536**2)
 # For towers that take pixels from -1 to 1, and whose budgets are counted in tokens.
 HALVES = ImageSettings(**_QWEN3_VL, min_pixels=1, max_pixels=1)
 

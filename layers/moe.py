@@ -27,7 +27,8 @@ class MixtureOfExperts(Layer):
         self.experts = Experts(config, width)
         self.shared = GatedMlp(config.shared, width) if config.shared else None
         self.shared_gate = Linear(width, 1, (None, "embed")) if config.shared and config.shared_gated else None
-        self.norms = config.own_norms and nnx.Dict({name: RmsNorm(width, config.own_norms) for name in _OWN_NORMS})
+        norm = config.own_norms
+        self.norms = nnx.Dict({name: RmsNorm(width, norm) for name in _OWN_NORMS}) if norm else None
 
     def __call__(self, x: jax.Array, routing: Routing | None = None) -> jax.Array:
         """[..., width] -> the same. A given `routing` takes the place of the router's."""

@@ -85,8 +85,10 @@ class Attention(Mixer, config=AttentionConfig, kind="attention"):
             seen, state = _with_earlier(state, KeyValues(turned(through(self.key_norm, keys)), values), span, config)
         positions: Any = span.positions
         ahead = positions[1] - positions[0] if config.looks_ahead and length > 1 else None
-        queries, options = turned(through(self.query_norm, queries)), {"window": config.window, "scale": config.scale}
-        mixed = attend(queries, *seen.held, seen.ends, seen.starts, ahead=ahead, **options)  # type: ignore[arg-type]
+        queries, (keys, values) = turned(through(self.query_norm, queries)), seen.held
+        mixed = attend(
+            queries, keys, values, seen.ends, seen.starts, window=config.window, scale=config.scale, ahead=ahead
+        )
         if config.gated:
             mixed = (rounded(mixed) * rounded(jax.nn.sigmoid(gates.astype(jnp.float32)))).astype(x.dtype)
         output = self.out(tap("head_outputs", rounded(mixed)).reshape(batch, length, -1))

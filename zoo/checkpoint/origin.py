@@ -101,7 +101,7 @@ class Origin:
                 elif stored is not None:
                     tensor = _narrowed_if_exact(tensor, stored.dtype)
                 for name in (entry.name, *([self.twins[entry.name]] if entry.name in self.twins else [])):
-                    yield name, np.ascontiguousarray(tensor)
+                    yield name, np.asarray(tensor, order="C")
         for name in sorted(self.tensors.keys() - self.table.stored_shapes().keys() - set(self.twins.values())):
             if name in on_disk:
                 yield name, on_disk[name].read()

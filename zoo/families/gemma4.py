@@ -170,8 +170,9 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
     media = decoder.layer_inputs.media_tokens if decoder.layer_inputs else ()
     if tower is None and not media:
         return {"architectures": ["Gemma4ForCausalLM"], **text}
-    values = {"model_type": "gemma4", "architectures": ["Gemma4ForConditionalGeneration"], "text_config": text}
-    values |= {"tie_word_embeddings": decoder.tied_head, **dict(zip(_PLACEHOLDERS, media, strict=False))}
+    values: dict[str, Any] = {"model_type": "gemma4", "architectures": ["Gemma4ForConditionalGeneration"]}
+    values |= {"text_config": text, "tie_word_embeddings": decoder.tied_head}
+    values |= zip(_PLACEHOLDERS, media, strict=False)
     if tower is None or tokens is None:
         return values
     vision = {key: getattr(tower, ours) for ours, (key, _) in _TOWER_SIZES.items()}

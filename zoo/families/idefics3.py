@@ -22,7 +22,8 @@ def read_config(fields: Fields) -> ModelConfig:
     attention, mlp = text_config.read_attention(text), text_config.read_mlp(text, bias=text.flag("mlp_bias", False))
     layers, rope = [attention] * text_config.layer_count(text), read_rope(text, attention.head_dim)
     decoder = text_config.read_decoder(fields, layers, mlp, rope)
-    sizes = siglip.read_sizes(vision, 12, 1152, 16, 3072, 32) | {"tile_size": vision.integer("image_size", 224)}
+    sizes = siglip.read_sizes(vision, 12, 1152, 16, 3072, 32)
+    sizes["tile_size"] = vision.integer("image_size", 224)
     tower = TiledVisionConfig(**sizes, out_width=decoder.width, merge_size=fields.integer("scale_factor", 2))
     return ModelConfig("idefics3", decoder, tower, MediaTokens(fields.integer("image_token_id", 128_257, minimum=0)))
 

@@ -245,7 +245,7 @@ def compile_forward(config: DecoderConfig, params: Params, cache: Cache, length:
     spans, waits = _Spans(config, span, own_inputs), []
     for block in dict.fromkeys(config.blocks):
         index = config.blocks.index(block)
-        layer = block, config.norm, params["blocks"][index], x, spans[index], cache.layers[index], {}
+        layer: Any = block, config.norm, params["blocks"][index], x, spans[index], cache.layers[index], {}
         waits.append(compile_ahead(run_block, *layer))
         if getattr(block.mixer, "lends", None):
             spans.own_state(index, run_block.eval_shape(*layer)[1])

@@ -72,7 +72,7 @@ def non_finite(what: str, dtype: DTypeLike) -> NumericsError:
     return NumericsError(f"the {what} are not finite in {jnp.dtype(dtype).name}; {cause}")
 
 
-def check_overflow(what: str, values: jax.Array, dtype: DTypeLike, cache: Cache | None = None) -> jax.Array:
+def check_overflow(what: str, values: Any, dtype: DTypeLike, cache: Cache | None = None) -> jax.Array:
     """Looking means waiting for the device, so only float16, which does overflow in practice, is looked at."""
     in_model, in_cache = jnp.dtype(dtype) == jnp.float16, cache is not None and cache.dtype == jnp.float16
     if not (in_model or in_cache) or is_traced(values) or jnp.isfinite(values).all():
