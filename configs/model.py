@@ -1,9 +1,10 @@
-"""A whole language model: its family, its decoder and, if it sees, its tower."""
+"""A whole language model: its family, its decoder and, if it sees or hears, its tower."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from zoo.configs.added import added
 from zoo.configs.decoder import DecoderConfig
 from zoo.errors import ConfigError
 
@@ -15,10 +16,16 @@ OWN_FAMILY = "zoo"
 class MediaTokens:
     """Ids of the placeholders that features replace, and of the pair of tokens around them."""
 
-    image: int
+    image: int | None
     video: int | None = None
     start: int | None = None
     end: int | None = None
+    audio: int | None = added(None)
+
+    @property
+    def placeholders(self) -> dict[str, int]:
+        """For each kind of media that the model takes."""
+        return {kind: token for kind in ("image", "video", "audio") if (token := getattr(self, kind)) is not None}
 
 
 class EncoderConfig(Hashable, Protocol):
@@ -30,7 +37,7 @@ class EncoderConfig(Hashable, Protocol):
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """`family` is the `model_type` of the family's published checkpoints. `vision` is an `EncoderConfig`."""
+    """`family` is the `model_type` of the family's published checkpoints. `vision` is any `EncoderConfig`."""
 
     family: str
     decoder: DecoderConfig

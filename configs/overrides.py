@@ -6,6 +6,8 @@ from typing import Any
 from zoo.errors import ConfigError
 
 SECTIONS = ("text_config", "vision_config")
+# The publisher's configs of Qwen's speech models have the whole model under this key.
+THINKER = "thinker_config"
 _ROPE_OBJECTS = ("rope_scaling", "rope_parameters")
 _ROPE_NUMBERS = ("rope_theta", "partial_rotary_factor")
 
@@ -14,6 +16,8 @@ def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     """Objects are merged. In a nested config, a plain key changes `text_config`, and the top level if it is there."""
     if not isinstance(overrides, Mapping):
         raise ConfigError(f"overrides must be a dict of config.json keys, not {overrides!r}")
+    if isinstance(thinker := values.get(THINKER), Mapping) and THINKER not in overrides:
+        return {**values, THINKER: apply_overrides(thinker, overrides)}
     text = values.get("text_config")
     if not isinstance(text, Mapping):
         return _merged(values, _in_rope_spelling_of(values, overrides))

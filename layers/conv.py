@@ -37,16 +37,18 @@ def convolve(
 
 
 class Conv(Layer):
-    """The kernel is [out, size, size, in], as cuDNN wants it. With a stride of 2, the padding goes after the data."""
+    """The kernel is [out, size, size, in], as cuDNN wants it. By default a stride of 2 pads after the data."""
 
-    def __init__(self, inputs: int, outputs: int, size: int = 3, *, stride: int = 1) -> None:
-        self.stride = stride
+    def __init__(
+        self, inputs: int, outputs: int, size: int = 3, *, stride: int = 1, padding: int | None = None
+    ) -> None:
+        self.stride, self.padding = stride, padding
         self.weight = weight((outputs, size, size, inputs), (None,) * 4, _kernel_uniform)
         self.bias = weight((outputs,), (None,), zeros)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[batch, h, w, in] -> [batch, h / stride, w / stride, out]"""
-        return convolve(x, self.weight[...], self.bias[...], stride=self.stride)
+        return convolve(x, self.weight[...], self.bias[...], stride=self.stride, padding=self.padding)
 
 
 def upsample_plainly(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:

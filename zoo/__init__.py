@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from zoo.engine.scoring import Score
     from zoo.engine.settings import History
     from zoo.families.custom import hybrid
+    from zoo.inputs.audio import Audio, read_audio
     from zoo.inputs.batch import Inputs
     from zoo.inputs.images import read_image
     from zoo.inputs.preprocessor import Clip, Preprocessor
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from zoo.models.cache import Cache
     from zoo.probing.requests import Edit, Place, Record
     from zoo.pruning import ExpertUse
+    from zoo.speech import Transcription
     from zoo.steps.session import DecodeSession
     from zoo.vae.model import Vae
     from zoo.verification.entry import verify
@@ -68,6 +70,9 @@ _HOMES = {
     "Inputs": "inputs.batch",
     "Cache": "models.cache",
     "read_image": "inputs.images",
+    "read_audio": "inputs.audio",
+    "Audio": "inputs.audio",
+    "Transcription": "speech",
     "read_video": "inputs.video",
     "Video": "inputs.video",
     "read_results": "jobs.outputs",
@@ -90,6 +95,7 @@ _HOMES = {
     "Verification": "verification.report",
 }
 __all__ = [
+    "Audio",
     "Cache",
     "CapacityError",
     "CheckpointError",
@@ -121,6 +127,7 @@ __all__ = [
     "Stream",
     "Summary",
     "Tensor",
+    "Transcription",
     "Vae",
     "Verification",
     "Video",
@@ -132,6 +139,7 @@ __all__ = [
     "inspect",
     "load",
     "random",
+    "read_audio",
     "read_image",
     "read_results",
     "read_video",

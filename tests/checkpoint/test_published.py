@@ -11,6 +11,7 @@ from tests.support.published import published_files, published_folder
 from zoo.configs.fields import Fields
 from zoo.configs.presets import PRESETS
 from zoo.configs.quantization import Format, read_fp8_format
+from zoo.encoders.encoder import encoder_class
 from zoo.engine.settings import read_defaults
 from zoo.families.prefixes import Prefixes
 from zoo.families.registry import family_of, read_config
@@ -46,6 +47,7 @@ def test_presets_are_the_published_configs(name, preset):
         *("qwen3-0.6b", "qwen3-30b-a3b", "qwen3-embedding-0.6b", "qwen3.5-0.8b", "qwen3.5-35b-a3b"),
         *("qwen2.5-vl-3b-instruct", "qwen3-vl-2b-instruct", "qwen3-vl-4b-instruct", "qwen3-vl-8b-instruct"),
         *("../published-next/lfm2-350m", "../published-next/lfm2.5-24b-a2b"),
+        *(f"../published-next/{name}" for name in ("glm-ocr", "lfm2-vl-450m", "lfm2-vl-d1-3b")),
     ],
 )
 def test_without_an_index_the_parameter_count_is_transformers(name):
@@ -145,10 +147,45 @@ def listing_of(name):
     return {line.split()[0]: tuple(json.loads(line.split(maxsplit=2)[2])) for line in lines}
 
 
-@pytest.mark.parametrize("name", ["granite-3.1-1b-a400m-instruct", "smolvlm-256m-instruct"])
+@pytest.mark.parametrize("name", ["granite-3.1-1b-a400m-instruct", "smolvlm-256m-instruct", "gemma-4-26b-a4b"])
 def test_names_and_shapes_of_published_listings(name):
     config = published_config(f"../published-next/{name}")
     assert family_of(config).name_table(config, {}).stored_shapes() == listing_of(f"../published-next/{name}")
+
+
+def test_gemma_e2b_has_transformers_parameters_but_for_its_audio_tower():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    name = "../published-next/gemma-4-e2b-it"
+    with torch.device("meta"):
+        peer = transformers.Gemma4ForConditionalGeneration(
+            transformers.AutoConfig.from_pretrained(published_folder(name))
+        )
+    theirs = {key: tuple(value.shape) for key, value in peer.state_dict().items() if key != "lm_head.weight"}
+    table = family_of(config := published_config(name)).name_table(config, theirs)
+    assert table.stored_shapes() == {key: shape for key, shape in theirs.items() if "audio" not in key}
+    assert table.problems(theirs) == []
+
+
+def test_qwen3_asr_in_the_publishers_layout():
+    """transformers reads this config only once it is taken out from under "thinker_config"."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    name = "../published-next/qwen3-asr-0.6b"
+    inner = json.loads(published_files(name)["config.json"])["thinker_config"]
+    parts = {
+        key: inner[key] | {"model_type": kind}
+        for key, kind in [("text_config", "qwen3"), ("audio_config", "qwen3_asr_encoder")]
+    }
+    with torch.device("meta"):
+        peer = transformers.Qwen3ASRForConditionalGeneration(transformers.Qwen3ASRConfig(**parts))
+    theirs = {key: tuple(value.shape) for key, value in peer.state_dict().items() if key != "lm_head.weight"}
+    assert family_of(config := published_config(name)).name_table(config, {}).stored_shapes() == theirs
+
+
+@pytest.mark.parametrize("name", ["gemma-4-e2b-it", "lfm2-vl-450m", "qwen3-asr-0.6b"])
+def test_published_settings_of_media_are_the_ones_that_we_assume(name):
+    config = published_config(name := f"../published-next/{name}")
+    usual = encoder_class(config.vision).preprocessor(config)
+    assert usual.read(config, published_files(name)) == usual
 
 
 def test_minicpm4():

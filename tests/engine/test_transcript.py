@@ -23,6 +23,16 @@ def transcribe(ids, *, prompt="", tokenizer=BYTES, stop_strings=()):
     return transcript
 
 
+def test_gemmas_reasoning_is_a_channel_with_a_label():
+    files = {
+        name: text.replace(b"</think>", b"<channel|>").replace(b"<think>", b"<|channel>")
+        for name, text in tokenizer_files().items()
+    }
+    words = read_tokenizer(files)
+    transcript = transcribe(words.encode("<|channel>thought\nA thought.<channel|>Yes."), tokenizer=words)
+    assert (transcript.reasoning, transcript.text) == ("A thought.", "Yes.")
+
+
 def test_a_character_appears_with_its_last_byte():
     transcript = Transcript(BYTES, [])
     texts = ["".join(piece.text for piece in transcript.push(byte)) for byte in "好🙂 ď".encode()]

@@ -93,6 +93,20 @@ def test_published_templates_render_as_in_transformers():
             assert template.render(read_messages(messages)[0], **settings) == expected, folder
 
 
+@pytest.mark.parametrize("name", ["gemma-4-e2b-it", "lfm2-vl-450m", "paddleocr-vl", "qwen3-asr-0.6b"])
+def test_published_templates_with_one_medium_render_as_in_transformers(name):
+    reference, files = open_checkpoint("tiny").reference, published_files(f"../published-next/{name}")
+    source = (
+        files.get("chat_template.jinja") or json.loads(files["chat_template.json"])["chat_template"].encode()
+    ).decode()
+    parts = [{"type": "audio"}] if "asr" in name else [{"type": "image"}, {"type": "text", "text": "OCR:"}]
+    messages = [{"role": "system", "content": "Be exact."}, {"role": "user", "content": parts}]
+    template = read_chat_template(files)
+    settings = {"add_generation_prompt": True, "bos_token": "<s>"}
+    expected = reference.apply_chat_template(messages, chat_template=source, tokenize=False, **settings)
+    assert template.render(messages, **settings) == expected
+
+
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_ids_match_transformers(name):
     both = open_checkpoint(name)

@@ -95,7 +95,7 @@ def test_tool_turns_pass_through():
         ([{"role": "user", "contents": "a"}], {}, "no content"),
         ([{"role": "user", "content": 3}], {}, "content must be"),
         ([{"role": "user", "content": "a", "images": ["b"]}], {}, "pass images="),
-        ([user(text("a"), {"type": "audio"})], {}, r"content\[1\] has the type 'audio'"),
+        ([user(text("a"), {"type": "file"})], {}, r"content\[1\] has the type 'file'"),
         ([user(text(3))], {}, "text must be a string"),
         ([user(IMAGE | {"url": "a", "path": "b"})], {}, "url and path"),
         ([user({"type": "image_url", "image_url": {}})], {}, "has no url"),

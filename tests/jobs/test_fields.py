@@ -57,7 +57,6 @@ def test_a_rows_system_message_and_seed_overrule_the_jobs(dense):
         {"frequency_penalty": 0.5},
         {"response_format": {"type": "json_object"}},
         {"tool_choice": "required"},
-        {"audio": "talk.wav"},
         {"image_url": "photo.jpg"},
         {"history": [["Hi", "Hello"]]},
     ],

@@ -1,4 +1,4 @@
-"""Tiny transformers models of the families that see pictures alone, each with its processor."""
+"""Tiny transformers models of the families that take one medium, each with its processor."""
 
 import copy
 from typing import NamedTuple
@@ -28,6 +28,7 @@ class Tiny(NamedTuple):
     template: str = tokenizer.TEMPLATE
     named: dict = NAMED
     added: tuple = ()
+    medium: str = "image"
 
 
 def gemma(text, **tower):
@@ -65,6 +66,12 @@ def lfm2_processor(words):
     return transformers.Lfm2VlProcessor(transformers.Lfm2VlImageProcessor(**sizes, **STATISTICS), words)
 
 
+def asr_processor(words):
+    return transformers.Qwen3ASRProcessor(transformers.Qwen3ASRFeatureExtractor(feature_size=20), words)
+
+
+EARS = {"num_mel_bins": 20, "encoder_layers": 2, "encoder_attention_heads": 3, "encoder_ffn_dim": 50, "d_model": 36}
+EARS |= {"output_dim": 60, "downsample_hidden_size": 5}
 SHARING = {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 SHARING |= {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": VOCAB, "pad_token_id": 3}
 ROUTED = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 18}
@@ -94,6 +101,16 @@ FAMILIES = {
         BARE,
         added=tuple(TILES),
     ),
+    "qwen3_asr": Tiny(
+        "qwen3_asr",
+        {"text_config": TEXT | {"model_type": "qwen3", "head_dim": 16}, "audio_config": EARS, "audio_token_id": IMAGE}
+        | {"pad_token_id": tokenizer.END_OF_TEXT, "eos_token_id": [tokenizer.IM_END]},
+        asr_processor,
+        tokenizer.TEMPLATE.replace("('image', 'video')", "['audio']").replace("' ~ part.type ~ '", "image"),
+        {"audio_token": "<|image_pad|>", "audio_bos_token": "<|vision_start|>", "audio_eos_token": "<|vision_end|>"},
+        ("<asr_text>",),
+        "audio",
+    ),
 }
 
 
@@ -101,7 +118,7 @@ def save(name, folder):
     """transformers' model and processor."""
     tiny = FAMILIES[name]
     config = transformers.AutoConfig.for_model(tiny.model_type, **copy.deepcopy(tiny.config))
-    peer = randomize(transformers.AutoModelForImageTextToText.from_config(config, experts_implementation="eager"))
+    peer = randomize(transformers.AutoModelForMultimodalLM.from_config(config, experts_implementation="eager"))
     peer.save_pretrained(folder)
     tokenizer.write_tokenizer(folder, template=tiny.template)
     words = transformers.TokenizersBackend.from_pretrained(folder, extra_special_tokens=dict(tiny.named))

@@ -8,6 +8,7 @@ import numpy as np
 
 import zoo
 from tests.support import tokenizer
+from zoo.configs.audio import AudioConfig
 from zoo.configs.decoder import (
     AttentionConfig,
     BlockConfig,
@@ -46,6 +47,12 @@ DENSE = ModelConfig(
         8192,
     ),
 )
+SPEECH = ModelConfig(
+    "qwen3_asr",
+    DENSE.decoder,
+    AudioConfig(2, 24, 2, 30, 36, mels=20, channels=5),
+    MediaTokens(None, audio=tokenizer.IMAGE_PAD),
+)
 
 
 def shaken(params, seed=0):
@@ -60,6 +67,8 @@ def shaken(params, seed=0):
 def write_checkpoint(config, folder):
     model = zoo.random(config, dtype="float32")
     dataclasses.replace(model, params=shaken(model.params)).save(folder)
+    if config is SPEECH:
+        return tokenizer.write_tokenizer(folder, template=tokenizer.SPEECH_TEMPLATE)
     if config.vision is not None:
         edit_json(folder / "preprocessor_config.json", size={"shortest_edge": 32**2, "longest_edge": 2**24})
     return tokenizer.write_tokenizer(folder)

@@ -64,6 +64,18 @@ TEMPLATE = r"""
 {%- endif %}
 """.strip()
 
+# As Qwen3-ASR's, it has no place for a user's words or for an answer.
+SPEECH_TEMPLATE = r"""
+{{- '<|im_start|>system\n' ~ messages | selectattr('role', 'eq', 'system') | join(attribute='content') }}
+{{- '<|im_end|>\n<|im_start|>user\n' }}
+{%- for message in messages if message.content is not string %}
+    {%- for part in message.content if part.type == 'audio' %}
+        {{- '<|vision_start|><|image_pad|><|vision_end|>' }}
+    {%- endfor %}
+{%- endfor %}
+{{- '<|im_end|>\n' ~ ('<|im_start|>assistant\n' if add_generation_prompt else '') }}
+""".strip()
+
 
 def byte_vocabulary():
     """The character that byte-level BPE writes for each byte -> that byte."""

@@ -22,9 +22,11 @@ from zoo.jobs.jsonl import rows_in
 from zoo.jobs.manifest import Manifest, describe_settings
 from zoo.jobs.media import JobProcessor, MediaFiles
 from zoo.jobs.outputs import output_at
+from zoo.jobs.pages import by_page
 from zoo.jobs.rows import REQUEST_KEYS, Record, Task, read_tasks
 from zoo.models.fingerprint import bit_sum_fingerprint, digest, fingerprint, format_1_repr
 from zoo.retrieval.embedding import Embedder
+from zoo.speech import Transcriber
 
 Location = str | os.PathLike[str]
 
@@ -43,13 +45,13 @@ def run_job(
     together = model.mesh is not None and model.mesh.is_multi_process
     index, count = _host_share(*((0, 1) if together and share == (None, None) else share))
     _check_saving(output, save_every)
-    tasks = _tasks(rows, carry)
-    answerer, stored = _answerer(model, rows, **options), output_at(os.fspath(output), shared=count > 1)
+    answerer, tasks = _set_up(model, rows, carry, **options)
+    stored, paged = output_at(os.fspath(output), shared=count > 1), bool(options.get("pages"))
     with progress_bar("Rows", progress, unit="row") as bar:
         if not bar.disable:
-            bar.reset(_row_count(rows))
+            bar.reset(None if paged else _row_count(rows))
         job = Job(answerer, stored, bar, index, count, retry_errors, save_every)
-        return job.run(tasks, _manifest(model, answerer))
+        return job.run(tasks, _manifest(model, answerer, paged))
 
 
 def embed_job(
@@ -87,25 +89,31 @@ def _check_saving(output: Any, save_every: float) -> None:
 
 
 def generate_rows(model: Any, rows: Any, carry: Any, options: Mapping[str, Any]) -> Iterator[Record]:
-    tasks = _tasks(rows, carry)
-    return answer_rows(_answerer(model, rows, **options), tasks)
+    return answer_rows(*_set_up(model, rows, carry, **options))
 
 
-def _answerer(
+def _set_up(
     model: Any,
     rows: Any,
+    carry: Any,
     *,
     slots: int | None = None,
     system: str | None = None,
     media_root: Location | None = None,
     allow_urls: bool = False,
+    pages: bool = False,
+    language: str | None = None,
+    segment_seconds: float | None = None,
     **options: Any,
-) -> Answerer:
+) -> tuple[Answerer, Iterator[Task]]:
+    tasks, transcriber = _tasks(rows, carry), Transcriber.of(language, segment_seconds)
     if media_root is None:
         media_root = os.path.dirname(os.path.expanduser(rows)) if isinstance(rows, str | os.PathLike) else ""
     rendering, settings = split_options(model.defaults, options)
     if settings.probed:
         raise InputError("a job cannot record or edit values; generate_batch can")
+    if pages and rendering.image_options.get("page") is not None:
+        raise InputError("pages=True reads every page, so the image option page does not go with it")
     processor = JobProcessor(**vars(model.processor), files=MediaFiles(os.fspath(media_root), allow_urls))
     engine = model._engine(options, planned=True, slots=None if slots is None else whole_number("slots", slots))
     if slots is not None:
@@ -113,7 +121,9 @@ def _answerer(
     if engine.room.spare([(1, 1)]) < 0:
         plan = model.plan(context=1, pixels=1)
         raise MemoryPlanError(f"not even one short row fits: {plan}\nFree some memory, or set slots to try anyway.")
-    return Answerer(engine, dataclasses.replace(settings, seed=settings.seed or 0), processor, rendering, system)
+    settings = dataclasses.replace(settings, seed=settings.seed or 0)
+    answerer = Answerer(engine, settings, processor, rendering, system, transcriber)
+    return answerer, by_page(tasks, processor.files) if pages else tasks
 
 
 def _tasks(rows: Any, carry: Any) -> Iterator[Task]:
@@ -142,7 +152,7 @@ def _host_share(index: int | None, count: int | None) -> tuple[int, int]:
     return int(index), int(count)
 
 
-def _manifest(model: Any, answerer: Answerer) -> Manifest:
+def _manifest(model: Any, answerer: Answerer, paged: bool) -> Manifest:
     def in_format_1() -> dict[str, Any]:
         files = model.origin.files if model.origin else {"config": format_1_repr(model.config)}
         digests = {name: digest(content) for name, content in files.items() if name not in EMBEDDING_FILES}
@@ -151,6 +161,9 @@ def _manifest(model: Any, answerer: Answerer) -> Manifest:
     kind = {"family": model.config.family, "dtype": model.dtype.name}
     vocab = model.config.decoder.vocab_size
     settings = describe_settings(answerer.settings, answerer.rendering, answerer.system, vocab)
+    usual = vars(Transcriber())
+    settings |= {name: value for name, value in vars(answerer.transcriber).items() if value != usual[name]}
+    settings |= {"pages": True} if paged else {}
     # Only the first host would ask for it, and a fingerprint takes all of them.
     earlier = in_format_1().copy if answerer.engine.runner.spans_processes else in_format_1
     return Manifest(_identity(model) | _processor_digests(model.processor), settings, earlier)

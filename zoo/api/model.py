@@ -62,6 +62,7 @@ from zoo.pruning import ExpertUse, measure_use, pruned
 from zoo.retrieval.batches import as_batch, by_length
 from zoo.retrieval.embedding import Embedder
 from zoo.retrieval.reranking import Reranker
+from zoo.speech import Transcriber, Transcription
 from zoo.steps import embedded
 from zoo.steps import tokens as steps
 from zoo.steps.checks import (
@@ -128,13 +129,17 @@ class Model:
 
     # Generating
 
-    def generate(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Reply:
+    def generate(
+        self, prompt: Any, *, images: Any = None, videos: Any = None, audios: Any = None, **options: Any
+    ) -> Reply:
         """Reply to a string, a list of messages or token ids. The options are `Settings` and `PromptOptions`."""
-        return self._engine(options).generate(prompt, images=images, videos=videos, **options)
+        return self._engine(options).generate(prompt, images=images, videos=videos, audios=audios, **options)
 
-    def stream(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Stream:
+    def stream(
+        self, prompt: Any, *, images: Any = None, videos: Any = None, audios: Any = None, **options: Any
+    ) -> Stream:
         """As `generate`, yielding pieces of the text. The stream's `reply` has the rest."""
-        return self._engine(options).stream(prompt, images=images, videos=videos, **options)
+        return self._engine(options).stream(prompt, images=images, videos=videos, audios=audios, **options)
 
     def generate_batch(
         self,
@@ -142,16 +147,17 @@ class Model:
         *,
         images: Sequence[Any] | None = None,
         videos: Sequence[Any] | None = None,
+        audios: Sequence[Any] | None = None,
         batch_size: int = 32,
         n: int = 1,
         **options: Any,
     ) -> list[Reply]:
         """`n` replies to each prompt, in order, at most `batch_size` at once.
 
-        `images` and `videos` have one entry, or None, for each prompt.
+        `images`, `videos` and `audios` have one entry, or None, for each prompt.
         """
         engine = self._engine(options, planned=True, slots=whole_number("batch_size", batch_size))
-        return engine.generate_batch(prompts, images=images, videos=videos, n=n, **options)
+        return engine.generate_batch(prompts, images=images, videos=videos, audios=audios, n=n, **options)
 
     def chat(
         self, messages: Sequence[Mapping[str, Any]] = (), *, system: str | None = None, **options: Any
@@ -206,6 +212,8 @@ class Model:
             system: A system message for the rows that have none.
             media_root: Where relative paths start. By default the file's folder, or else the current one.
             allow_urls: Whether to fetch http(s) URLs that rows name.
+            pages: Answer each page of a row's PDF or TIFF file in a record of its own.
+            language, segment_seconds: As in `transcribe`, for rows that have "audio" and no prompt.
         """
         return jobs.generate_rows(self, rows, carry, options)
 
@@ -243,6 +251,7 @@ class Model:
         *,
         images: Any = None,
         videos: Any = None,
+        audios: Any = None,
         edit: Any = None,
         batch_size: int = 8,
         **options: Any,
@@ -251,10 +260,37 @@ class Model:
 
         A string is tokenised by itself, and no end token is added. The options are `PromptOptions`.
         """
-        media = {"images": images, "videos": videos}
+        media = {"images": images, "videos": videos, "audios": audios}
         return self._engine({"speculate": False}).score(
             prompt, continuations, **media, edit=edit, batch_size=batch_size, **options
         )
+
+    # Speech
+
+    def transcribe(
+        self,
+        audio: Any,
+        *,
+        language: str | None = None,
+        system: str | None = None,
+        segment_seconds: float | None = None,
+        **options: Any,
+    ) -> Transcription:
+        """What is said in a recording, which is cut at quiet points. Its segments are decoded side by side.
+
+        Args:
+            audio: Anything that `zoo.read_audio` takes.
+            language: A name or a code. By default the model finds it, for each segment.
+            system: Names and terms that the model should expect.
+            segment_seconds: The longest segment, 30 by default.
+            options: Those of `generate`. `max_new_tokens` applies to each segment.
+        """
+        rendering, settings = split_options(self.defaults, options)
+        if settings.probed:
+            raise InputError("transcribe cannot record or edit values; generate with audios= can")
+        transcriber = Transcriber.of(language, segment_seconds)
+        cut, engine = transcriber.cut(self.processor, audio, system, rendering), self._engine(options, planned=True)
+        return cut.joined(engine.complete(engine.requests_for(cut.prompts, settings, watched=False)))
 
     # Retrieval
 
@@ -322,10 +358,12 @@ class Model:
 
     # The pure steps
 
-    def prepare(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Inputs:
+    def prepare(
+        self, prompt: Any, *, images: Any = None, videos: Any = None, audios: Any = None, **options: Any
+    ) -> Inputs:
         """A batch of one prompt, for `logits` and `prefill`. The options are `PromptOptions`."""
         return Inputs.from_prompts(
-            [self.processor.prepare(prompt, prompt_options(options), images=images, videos=videos)]
+            [self.processor.prepare(prompt, prompt_options(options), images=images, videos=videos, audios=audios)]
         )
 
     def logits(self, inputs: Any, *, positions: Any = None) -> jax.Array:
@@ -474,6 +512,11 @@ class Model:
     def encode_video(self, video: Any, **options: Any) -> jax.Array:
         """As `encode_image` for each group of frames, [groups, tokens, decoder width]."""
         return jnp.stack(self._features(MediaPart("video", video, options)))
+
+    @with_auto_axes
+    def encode_audio(self, audio: Any, **options: Any) -> jax.Array:
+        """As `encode_image`, for a recording. The options are `start` and `end`."""
+        return jnp.concatenate(self._features(MediaPart("audio", audio, options)))
 
     def prepare_image(self, image: Any, **options: Any) -> Piece:
         """For `encode_image_fn`: the picture's patches, or a list of its tiles."""

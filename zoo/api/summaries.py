@@ -48,4 +48,5 @@ def _decoder_facts(config: DecoderConfig) -> dict[str, str | None]:
 
 def _tower_fact(config: Any) -> str:
     depth = f"depth {config.vision.depth}, " if hasattr(config.vision, "depth") else ""
-    return f"{depth}for images{'' if config.media_tokens.video is None else ' and video'}"
+    kinds = ("images" if kind == "image" else kind for kind in config.media_tokens.placeholders)
+    return f"{depth}for {' and '.join(kinds)}"

@@ -10,7 +10,13 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from zoo.cli.options import add_generation_arguments, add_model_arguments, generation_options, load_language_model
+from zoo.cli.options import (
+    add_generation_arguments,
+    add_model_arguments,
+    add_speech_arguments,
+    generation_options,
+    load_language_model,
+)
 
 SOME_ROWS_FAILED = 3
 
@@ -33,6 +39,8 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--carry", action="append", metavar="FIELD", help="only copy this field; may be repeated")
     parser.add_argument("--retry-errors", action="store_true", help="try again the rows that have an error record")
     parser.add_argument("--raw", action="store_true", help="continue each prompt, without the chat template")
+    parser.add_argument("--pages", action="store_true", help="a record for each page of a row's PDF or TIFF file")
+    add_speech_arguments(parser)
     cache = parser.add_mutually_exclusive_group()
     cache.add_argument("--compilation-cache", metavar="DIR", help="where compiled programs are kept for a restart")
     cache.add_argument("--no-compilation-cache", action="store_true", help="keep none")
@@ -55,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
     elif args.compilation_cache:
         _keep_compiled_programs(args.compilation_cache)
     names = "slots host_index host_count media_root allow_urls carry retry_errors save_every raw progress system"
+    names += " pages language segment_seconds"
     options = {name: getattr(args, name) for name in names.split()} | generation_options(args)
     return run_method("run_job", args, options)
 

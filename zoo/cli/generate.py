@@ -2,12 +2,17 @@
 
 import argparse
 import io
-import os
 import sys
 from typing import Any
 
 import zoo
-from zoo.cli.options import add_generation_arguments, add_model_arguments, generation_options, load_language_model
+from zoo.cli.options import (
+    add_generation_arguments,
+    add_model_arguments,
+    check_files,
+    generation_options,
+    load_language_model,
+)
 from zoo.errors import InputError
 
 MAX_PROMPT_BYTES = 64 * 2**20
@@ -17,8 +22,8 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser("generate", help="answer one prompt", description="Answer one prompt.")
     add_model_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
-    parser.add_argument("--image", action="append", metavar="F", help="a file or URL; may be repeated")
-    parser.add_argument("--video", action="append", metavar="F", help="a file or URL; may be repeated")
+    for kind in ("--image", "--video", "--audio"):
+        parser.add_argument(kind, action="append", metavar="F", help="a file or URL; may be repeated")
     parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     add_generation_arguments(parser)
     parser.set_defaults(run=run)
@@ -28,12 +33,10 @@ def run(args: argparse.Namespace) -> None:
     prompt: Any = _read_stdin(raw=args.raw) if args.prompt == "-" else args.prompt
     if args.system is not None:
         prompt = [{"role": "system", "content": args.system}, {"role": "user", "content": prompt}]
-    # Before the model, which may take minutes to load.
-    for name in [*(args.image or ()), *(args.video or ())]:
-        if ":" not in name and not os.path.exists(os.path.expanduser(name)):
-            raise InputError(f"cannot read {name}: No such file or directory")
+    check_files([*(args.image or ()), *(args.video or ()), *(args.audio or ())])
     model = load_language_model(args)
-    stream = model.stream(prompt, images=args.image, videos=args.video, raw=args.raw, **generation_options(args))
+    media = {"images": args.image, "videos": args.video, "audios": args.audio}
+    stream = model.stream(prompt, **media, raw=args.raw, **generation_options(args))
     print_reply(stream, stats=args.stats)
 
 

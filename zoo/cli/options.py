@@ -1,6 +1,8 @@
 """Arguments that several commands share."""
 
 import argparse
+import os
+from collections.abc import Iterable
 from typing import Any
 
 import zoo
@@ -70,6 +72,8 @@ def add_generation_arguments(parser: argparse.ArgumentParser, *, stats: bool = T
     parser.add_argument("--adapter", help="a LoRA adapter in PEFT's format: a hub id or a folder")
     parser.add_argument("--system", help="a system message")
     parser.add_argument("--max-pixels", type=int, help="the largest area at which an image or frame is seen")
+    parser.add_argument("--page", type=int, metavar="N", help="the page of a PDF or TIFF file to look at, from 1")
+    parser.add_argument("--dpi", type=int, metavar="N", help="how finely a PDF is drawn (200)")
     if stats:
         parser.add_argument("--stats", action="store_true", help="print token counts and speed to stderr")
     group = parser.add_argument_group("generation (the defaults are the checkpoint's)")
@@ -85,11 +89,24 @@ def add_generation_arguments(parser: argparse.ArgumentParser, *, stats: bool = T
     group.add_argument("--reasoning-effort", metavar="LEVEL", help="for templates that take one, as Qwen3.8's")
 
 
+def add_speech_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--language", help="what is spoken, by name or code; by default the model finds it")
+    parser.add_argument("--segment-seconds", type=float, metavar="S", help="the longest part of a recording (30)")
+
+
+def check_files(names: Iterable[str]) -> None:
+    """Before the model, which may take minutes to load."""
+    for name in names:
+        if ":" not in name and not os.path.exists(os.path.expanduser(name)):
+            raise InputError(f"cannot read {name}: No such file or directory")
+
+
 def generation_options(args: argparse.Namespace) -> dict[str, Any]:
     budget = {"max_pixels": args.max_pixels}
     names = *_SAMPLING, "stop", "json_schema", "choices", "speculate", "reasoning_effort"
     options = {name: getattr(args, name) for name in names}
-    return options | {"enable_thinking": args.thinking, "image_options": budget, "video_options": budget}
+    paging = {"page": args.page, "dpi": args.dpi}
+    return options | {"enable_thinking": args.thinking, "image_options": budget | paging, "video_options": budget}
 
 
 def _schema(text: str) -> dict[str, Any]:

@@ -1,3 +1,3 @@
-"""What turns an image or a video into features for the decoder. Importing an encoder's module registers it."""
+"""What turns a picture or a sound into features for the decoder. Importing an encoder's module registers it."""
 
-from zoo.encoders import grid, tiles  # noqa: F401
+from zoo.encoders import grid, speech, tiles  # noqa: F401

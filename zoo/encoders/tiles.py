@@ -119,7 +119,7 @@ class TilePreprocessor(Preprocessor):
 
         def marked(marker: str, tile: Tile) -> list[Item]:
             assert config.media_tokens is not None
-            features = Visual.in_a_row(config.media_tokens.image, [tile], config.vision.tokens)
+            features = Visual.in_a_row(config.media_tokens.placeholders["image"], [tile], config.vision.tokens)
             return [around, tokenizer.token_id(marker) or marker, features]
 
         items: list[Item] = []

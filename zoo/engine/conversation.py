@@ -26,11 +26,15 @@ class Conversation:
         self.messages: list[Any] = list(messages)
         self._engine, self._options = engine, options
 
-    def send(self, message: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Reply:
+    def send(
+        self, message: Any, *, images: Any = None, videos: Any = None, audios: Any = None, **options: Any
+    ) -> Reply:
         """Add a user's text, a message or several (such as tool results), and the model's reply to them."""
-        return self.stream(message, images=images, videos=videos, **options).reply
+        return self.stream(message, images=images, videos=videos, audios=audios, **options).reply
 
-    def stream(self, message: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Stream:
+    def stream(
+        self, message: Any, *, images: Any = None, videos: Any = None, audios: Any = None, **options: Any
+    ) -> Stream:
         """As `send`. The turn joins `messages` when the stream ends."""
         engine, processor = self._engine, self._engine.processor
         rendering, settings = split_options(engine.defaults, {**self._options, **options})
@@ -41,7 +45,7 @@ class Conversation:
         turn = [message] if isinstance(message, Mapping) else message
         messages = [
             *(processor.with_clips(self.messages, rendering) if self.messages else []),
-            *processor.with_clips(turn, rendering, images=images, videos=videos),
+            *processor.with_clips(turn, rendering, images=images, videos=videos, audios=audios),
         ]
         prompt = processor.prepare(messages, rendering)
         request = engine.request_for(prompt, settings, watched=True)

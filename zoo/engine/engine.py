@@ -63,9 +63,11 @@ class Engine:
     # Requests that share the device
 
     @with_auto_axes
-    def submit(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Request:
+    def submit(
+        self, prompt: Any, *, images: Any = None, videos: Any = None, audios: Any = None, **options: Any
+    ) -> Request:
         """Queue a reply, with the arguments of `generate`. A mistake in them is raised here, and harms nobody else."""
-        request = self._request(prompt, images, videos, options, watched=True)
+        request = self._request(prompt, images, videos, audios, options, watched=True)
         history: Any = np.zeros((1, len(request.prompt) + 1), np.int32), *np.zeros((2, 1), np.int32)
         trace_hook(request.settings.logits_processor, History(*history), self.runner.config.decoder.vocab_size)
         return self.enqueue(request)
@@ -103,15 +105,19 @@ class Engine:
 
     # Calls that wait for their results
 
-    def generate(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Reply:
+    def generate(
+        self, prompt: Any, *, images: Any = None, videos: Any = None, audios: Any = None, **options: Any
+    ) -> Reply:
         """As `Model.generate`."""
-        return self._complete([self._request(prompt, images, videos, options, watched=False)])[0]
+        return self.complete([self._request(prompt, images, videos, audios, options, watched=False)])[0]
 
-    def stream(self, prompt: Any, *, images: Any = None, videos: Any = None, **options: Any) -> Stream:
+    def stream(
+        self, prompt: Any, *, images: Any = None, videos: Any = None, audios: Any = None, **options: Any
+    ) -> Stream:
         """As `Model.stream`. Dropping the stream cancels its reply."""
         if self.runner.tokenizer is None:
             raise InputError("streaming needs a tokenizer, and this model has none")
-        return Stream(self.follow(self._request(prompt, images, videos, options, watched=True)))
+        return Stream(self.follow(self._request(prompt, images, videos, audios, options, watched=True)))
 
     def generate_batch(
         self,
@@ -119,6 +125,7 @@ class Engine:
         *,
         images: Sequence[Any] | None = None,
         videos: Sequence[Any] | None = None,
+        audios: Sequence[Any] | None = None,
         n: int = 1,
         **options: Any,
     ) -> list[Reply]:
@@ -127,15 +134,16 @@ class Engine:
             raise InputError("generate_batch takes a list of prompts; use generate for one")
         if is_table(prompts):
             raise InputError("generate_batch takes one column of prompts; for a table's rows, use generate_rows")
-        prompts, images, videos, n = list(prompts), from_cell(images), from_cell(videos), whole_number("n", n)
-        for name, media in (("images", images), ("videos", videos)):
+        prompts, n = list(prompts), whole_number("n", n)
+        given = {"images": from_cell(images), "videos": from_cell(videos), "audios": from_cell(audios)}
+        for name, media in given.items():
             if media is not None and (not isinstance(media, list | tuple) or len(media) != len(prompts)):
                 raise InputError(f"{name} must be a list with one entry for each of the {len(prompts)} prompts")
         rendering, settings = split_options(self.defaults, options)
         prepared = []
         for index, prompt in enumerate(prompts):
             try:
-                media_of_row = {"images": images and images[index], "videos": videos and videos[index]}
+                media_of_row = {name: media and media[index] for name, media in given.items()}
                 prepared += [self.processor.prepare(prompt, rendering, **media_of_row)] * n
             except InputError as error:
                 raise type(error)(f"prompt {index}: {error}") from None
@@ -147,7 +155,7 @@ class Engine:
         for start in range(0, len(order), size):
             numbers = order[start : start + size]
             together = [requests[index] for index in numbers]
-            self._complete(self._gang(together, numbers, len(requests)) if in_gangs else together)
+            self.complete(self._gang(together, numbers, len(requests)) if in_gangs else together)
         return [request.reply for request in requests]
 
     @with_auto_axes
@@ -158,6 +166,7 @@ class Engine:
         *,
         images: Any = None,
         videos: Any = None,
+        audios: Any = None,
         edit: Any = None,
         batch_size: int = 8,
         **options: Any,
@@ -167,7 +176,7 @@ class Engine:
         given = scoring.continuation_ids(self.runner, continuations, rendering.control_tokens)
         if not given:
             return []
-        prepared = self.processor.prepare(prompt, rendering, images=images, videos=videos)
+        prepared = self.processor.prepare(prompt, rendering, images=images, videos=videos, audios=audios)
         probe, batch_size = (
             scoring.edits_for(self.runner, prepared, given, edit),
             whole_number("batch_size", batch_size),
@@ -204,9 +213,11 @@ class Engine:
         yield from request.pieces()
         return request.reply
 
-    def _request(self, prompt: Any, images: Any, videos: Any, options: Mapping[str, Any], *, watched: bool) -> Request:
+    def _request(
+        self, prompt: Any, images: Any, videos: Any, audios: Any, options: Mapping[str, Any], *, watched: bool
+    ) -> Request:
         rendering, settings = split_options(self.defaults, options)
-        prepared = self.processor.prepare(prompt, rendering, images=images, videos=videos)
+        prepared = self.processor.prepare(prompt, rendering, images=images, videos=videos, audios=audios)
         return self.request_for(prepared, settings, watched=watched)
 
     @with_auto_axes
@@ -219,7 +230,7 @@ class Engine:
             request.gang = gang
         return requests
 
-    def _complete(self, requests: Sequence[Request]) -> list[Reply]:
+    def complete(self, requests: Sequence[Request]) -> list[Reply]:
         with self._running(requests):
             for request in requests:
                 while not request.done:

@@ -83,6 +83,8 @@ class Reply:
 
 
 def _described(seen: SeenMedia) -> str:
+    if seen.seconds is not None:
+        return f"{seen.seconds:.1f} s of sound, as {seen.tokens:,} tokens"
     what = "an image" if seen.fps is None else f"{seen.frames} frames"
     return f"{what} of {seen.width} x {seen.height}, as {seen.tokens:,} tokens"
 

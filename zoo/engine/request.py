@@ -175,7 +175,7 @@ class Request:
     @functools.cached_property
     def pixels(self) -> int:
         """Of its largest picture."""
-        return max((media.width * media.height for media in self.prompt.media), default=1)
+        return max([1, *(media.width * media.height for media in self.prompt.media)])
 
     def take(self, choices: Choice, index: int, step_seconds: float) -> None:
         """Adds column `index` of choices [steps, batch]. Whatever follows a stop string is dropped."""

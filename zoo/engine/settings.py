@@ -199,7 +199,7 @@ _OTHER_NAMES = {
 
 def prompt_options(options: Mapping[str, Any]) -> PromptOptions:
     check_names(options, _PROMPT_KEYS, _OTHER_NAMES)
-    for key in ("template_options", "image_options", "video_options"):
+    for key in ("template_options", "image_options", "video_options", "audio_options"):
         if not isinstance(options.get(key) or {}, Mapping):
             raise InputError(f"{key} must be a dict, not {options[key]!r}")
     return PromptOptions(**{key: value for key, value in options.items() if value is not None})

@@ -13,7 +13,7 @@ from zoo.checkpoint.origin import Origin
 from zoo.configs import quantization
 from zoo.configs.fields import Fields, parse_json
 from zoo.configs.model import ModelConfig
-from zoo.configs.overrides import SECTIONS, apply_overrides
+from zoo.configs.overrides import SECTIONS, THINKER, apply_overrides
 from zoo.encoders.encoder import encoder_class
 from zoo.errors import ConfigError
 from zoo.families import (
@@ -33,6 +33,7 @@ from zoo.families import (
     qwen2_5_vl,
     qwen3,
     qwen3_5,
+    qwen3_asr,
     qwen3_vl,
 )
 from zoo.families.family import Family
@@ -60,6 +61,7 @@ FAMILIES: dict[str, Family] = {
         qwen2_5_vl.QWEN2_5_VL,
         qwen3.QWEN3,
         qwen3.QWEN3_MOE,
+        qwen3_asr.QWEN3_ASR,
         qwen3_vl.QWEN3_VL,
         qwen3_vl.QWEN3_VL_MOE,
         qwen3_5.QWEN3_5,
@@ -123,7 +125,9 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
 def _settings(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """The keys of a config and of its sections, with their values."""
     for key, value in values.items():
-        if key in SECTIONS and isinstance(value, Mapping):
+        if key == THINKER and isinstance(value, Mapping):
+            yield from _settings(value)
+        elif key in SECTIONS and isinstance(value, Mapping):
             yield from value.items()
         else:
             yield key, value

@@ -21,6 +21,7 @@ Tools = Sequence[Mapping[str, Any]]
 
 _RESERVED_OPTIONS = frozenset({"messages", "tools", "add_generation_prompt", "continue_final_message"})
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_HELLO_AS_PARTS = [{"type": "text", "text": "Hello"}]
 
 
 class ChatTemplate:
@@ -49,14 +50,19 @@ class ChatTemplate:
     @functools.cached_property
     def _reads_only_parts(self) -> bool:
         """Some templates for vision models write nothing for content that is a string."""
+        as_text, as_parts = ({"role": "user", "content": content} for content in ("Hello", _HELLO_AS_PARTS))
+        return "text" in self._keys and not self._shows(as_text) and self._shows(as_parts)
 
-        def shows(content: Any) -> bool:
-            with contextlib.suppress(sandbox.TemplateError):
-                context = {**self.tokens, "messages": [{"role": "user", "content": content}]}
-                return "Hello" in sandbox.render(self.sources[0], context)
-            return False
+    @functools.cached_property
+    def writes_answers(self) -> bool:
+        """Some templates for speech models leave out the assistant's turns."""
+        question = {"role": "user", "content": "?"}
+        return any(self._shows(question, {"role": "assistant", "content": one}) for one in ("Hello", _HELLO_AS_PARTS))
 
-        return "text" in self._keys and not shows("Hello") and shows([{"type": "text", "text": "Hello"}])
+    def _shows(self, *messages: Mapping[str, Any]) -> bool:
+        with contextlib.suppress(sandbox.TemplateError):
+            return "Hello" in sandbox.render(self.sources[0], {**self.tokens, "messages": list(messages)})
+        return False
 
     def __repr__(self) -> str:
         return f"ChatTemplate(variables={sorted(self.variables)})"

@@ -1,4 +1,4 @@
-"""Whether a video file is all there. FFmpeg plays most cut-off files as far as they go, and reports nothing."""
+"""Whether a video or sound file is all there. FFmpeg plays most cut-off files as far as they go, without a word."""
 
 import os
 from collections.abc import Callable
@@ -69,6 +69,11 @@ def _avi_is_cut_off(file: IO[bytes], size: int) -> bool:
     return position > size
 
 
+def _wav_is_cut_off(file: IO[bytes], size: int) -> bool:
+    """Programs that write to a pipe state about 2 or 4 GiB, and some others miscount their header."""
+    return size + 64 < int.from_bytes(_read_at(file, 4, 4), "little") < 2**31 - 2**16
+
+
 def _asf_is_cut_off(file: IO[bytes], size: int) -> bool:
     _, _, properties = _read_at(file, 0, 2**16).partition(_ASF_FILE_PROPERTIES)
     return int.from_bytes(properties[24:32], "little") > size
@@ -92,6 +97,7 @@ _CHECKS: dict[str, Callable[[IO[bytes], int], bool]] = {
     "mov": _mp4_is_cut_off,
     "matroska": _matroska_is_cut_off,
     "avi": _avi_is_cut_off,
+    "wav": _wav_is_cut_off,
     "asf": _asf_is_cut_off,
     "flv": _flv_is_cut_off,
     "gif": _gif_is_cut_off,

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+import warnings
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -23,7 +24,7 @@ MAX_DOWNLOAD_BYTES = 256 * 2**20
 _OTHER_FORMATS = {
     rb"(?s)....ftyphe[iv]": "a HEIC photo; convert it to JPEG, or install pillow-heif and register its opener",
     rb"(?s)....ftyp(isom|mp4|qt)|\x1aE\xdf\xa3": "a video; give it as videos= (--video)",
-    rb"%PDF": "a PDF; give a picture of each page",
+    rb"%PDF": "a PDF; choose a page with the image option page, or give a job pages=True (--pages)",
     rb"(?is).*<html": "a web page; give the picture itself",
     rb"(?s).*<svg": "an SVG drawing; convert it to PNG",
 }
@@ -67,7 +68,12 @@ def shown_image(source: Any, name: str, *, allow_urls: bool) -> Image.Image:
             return _decode(source, name)
     if is_file_source(source):
         with open_source(source, name, max_bytes=MAX_DOWNLOAD_BYTES, allow_urls=allow_urls) as file, decoding(name):
-            image = _open(file, name)
+            image = open_image(file, name)
+            if image.format == "TIFF" and _has_second_page(image):
+                warnings.warn(
+                    f"only the first page of {name} is read; see the image option page, and a job's pages=True",
+                    stacklevel=2,
+                )
             if ImageFile.LOAD_TRUNCATED_IMAGES and image.format in ("JPEG", "MPO", "PNG", "GIF", "BMP", "TIFF", "PPM"):
                 file.seek(0)
                 image = Image.open(_WholeFile(file.read()))
@@ -79,7 +85,7 @@ def shown_image(source: Any, name: str, *, allow_urls: bool) -> Image.Image:
     )
 
 
-def _open(file: IO[bytes], name: str) -> Image.Image:
+def open_image(file: IO[bytes], name: str) -> Image.Image:
     try:
         return Image.open(file)
     except UnidentifiedImageError:
@@ -87,6 +93,21 @@ def _open(file: IO[bytes], name: str) -> Image.Image:
         opening = file.read(1024)
     kind = next((kind for pattern, kind in _OTHER_FORMATS.items() if re.match(pattern, opening)), None)
     raise InputError(f"{name} is {kind or 'not an image in a format that Pillow reads, or is cut off'}")
+
+
+def is_thumbnail(tiff: Any) -> bool:
+    """Whether its present frame is a smaller copy of a page."""
+    return bool(tiff.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1)
+
+
+def _has_second_page(tiff: Image.Image) -> bool:
+    try:
+        tiff.seek(1)
+        return not is_thumbnail(tiff)
+    except Exception:  # There is none, or it is damaged, which is no fault of the first.
+        return False
+    finally:
+        tiff.seek(0)
 
 
 def _decode(image: Image.Image, name: str) -> Image.Image:

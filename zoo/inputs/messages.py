@@ -1,5 +1,6 @@
-"""Checks a prompt or a list of messages, and separates its text from its images and videos."""
+"""Checks a prompt or a list of messages, and separates its text from its media."""
 
+import numbers
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from zoo.errors import InputError
 from zoo.inputs.cells import file_in, from_cell, is_gap
 from zoo.inputs.tools import read_tool_calls
 
-MediaKind = Literal["image", "video"]
+MediaKind = Literal["image", "video", "audio"]
 
 # OpenAI's other names for two roles. Templates tend to drop a role they don't know without a word.
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
@@ -17,19 +18,21 @@ _TEXT_TYPES = {"text": "text", "input_text": "text", "output_text": "text", "ref
 _MEDIA_TYPES: dict[str, MediaKind] = {
     **dict.fromkeys(("image", "image_url", "input_image"), "image"),
     **dict.fromkeys(("video", "video_url"), "video"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
 }
 # Other tools read these beside a message's content, and no template here would.
 _MISPLACED = {
     **dict.fromkeys(("images", "image", "image_url"), "put media in its content as parts, or pass images="),
     **dict.fromkeys(("videos", "video", "video_url"), "put media in its content as parts, or pass videos="),
-    **dict.fromkeys(("audio", "audios", "attachments", "files"), "no model here takes such input"),
+    **dict.fromkeys(("audios", "audio", "audio_url"), "put media in its content as parts, or pass audios="),
+    **dict.fromkeys(("attachments", "files"), "no model here takes such input"),
     **dict.fromkeys(("tools", "functions"), "pass tools="),
 }
 
 
 @dataclass(frozen=True)
 class MediaPart:
-    """An image or a video as the caller gave it. `options` holds its part's other keys, such as max_pixels or fps."""
+    """An image, a video or a sound as the caller gave it. `options` holds its part's other keys, such as fps."""
 
     kind: MediaKind
     source: Any
@@ -40,16 +43,16 @@ _Parts = list[str | MediaPart]
 
 
 def read_messages(
-    prompt: str | Sequence[Mapping[str, Any]], *, images: Any = None, videos: Any = None
+    prompt: str | Sequence[Mapping[str, Any]], *, images: Any = None, videos: Any = None, audios: Any = None
 ) -> tuple[list[dict[str, Any]], list[MediaPart]]:
     """New messages for a chat template, and their media in order of appearance.
 
     Content without media becomes one string, which every template accepts. Other content becomes a list of
-    {"type": "text", "text": ...}, {"type": "image"} and {"type": "video"}. Tool calls get the form that templates
-    read, and a message's other keys pass through.
+    {"type": "text", "text": ...}, {"type": "image"} and so on. Tool calls get the form that templates read,
+    and a message's other keys pass through.
 
-    `images` and `videos` are each one source or a list of them. They fill the parts that name no source, in order;
-    where there are no such parts, they go before the text of the last user turn.
+    `images`, `videos` and `audios` are each one source or a list of them. They fill the parts that name no source, in
+    order; where there are no such parts, they go before the text of the last user turn.
     """
     if isinstance(prompt := from_cell(prompt), str):
         prompt = [{"role": "user", "content": prompt}]
@@ -61,8 +64,9 @@ def read_messages(
     # Only a table gives a user's message the keys of an assistant's.
     padded = any(isinstance(m, Mapping) and m.get("role") == "user" and "tool_calls" in m for m in messages)
     turns = [_read_message(message, f"messages[{index}]", padded) for index, message in enumerate(messages)]
-    _attach(turns, "image", _as_sources(images, "images"))
-    _attach(turns, "video", _as_sources(videos, "videos"))
+    given: dict[MediaKind, Any] = {"image": images, "video": videos, "audio": audios}
+    for kind, sources in given.items():
+        _attach(turns, kind, as_sources(sources, kind))
     media = [part for _, parts in turns for part in parts if isinstance(part, MediaPart)]
     return [{**message, "content": _template_content(parts)} for message, parts in turns], media
 
@@ -111,6 +115,9 @@ def _read_part(part: Any, where: str) -> str | MediaPart:
             raise InputError(f"{where} is text, but has the key {media[0]!r}; give that a part of its own")
         return keys[key]
     kind = _MEDIA_TYPES[part_type]
+    if isinstance(keys.get("input_audio"), Mapping) and "base64" not in keys:
+        # The content says what its format is.
+        keys["base64"] = keys.pop("input_audio").get("data")
     given = [key for key in (kind, f"{kind}_url", "url", "path", "base64") if key in keys]
     if len(given) > 1:
         raise InputError(f"{where} names its {kind} more than once: {' and '.join(given)}")
@@ -139,7 +146,10 @@ def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: from_cell(value) for key, value in values.items() if not is_gap(value)}
 
 
-def _as_sources(given: Any, name: str) -> list[Any]:
+def as_sources(given: Any, kind: MediaKind) -> list[Any]:
+    is_pair = isinstance(given, tuple) and any(isinstance(item, numbers.Number) for item in given)
+    if kind == "audio" and (is_pair or getattr(getattr(given, "dtype", None), "kind", "O") in "fiu"):
+        raise InputError("samples need their rate: give zoo.Audio(samples, rate)")
     if (given := from_cell(given)) is None:
         return []
     # An open file is an iterator and a named tuple is a tuple, yet each is a single source.
@@ -149,7 +159,7 @@ def _as_sources(given: Any, name: str) -> list[Any]:
     sources = list(given) if several else [given]
     for index, source in enumerate(sources):
         if source is None:
-            raise InputError(f"{name}[{index}] is None")
+            raise InputError(f"{kind}s[{index}] is None")
     return [file_in(from_cell(source)) for source in sources]
 
 

@@ -1,4 +1,4 @@
-"""The host's half of an encoder: from an image or a video to its pieces, and to their place in a prompt."""
+"""The host's half of an encoder: from an image, a video or a sound to its pieces, and to their place in a prompt."""
 
 import abc
 import dataclasses
@@ -10,7 +10,7 @@ import numpy as np
 from zoo.configs.model import ModelConfig
 from zoo.errors import InputError
 from zoo.inputs.messages import MediaKind
-from zoo.inputs.prompt import Item, Piece, Visual
+from zoo.inputs.prompt import Item, Piece, SeenMedia, Visual
 from zoo.inputs.tokenizer import Tokenizer
 
 
@@ -20,6 +20,7 @@ class Clip:
 
     Attributes:
         frames: uint8 [n, h, w, 3]. An image has one; a video's last is repeated to fill its temporal patch.
+            A recording's are those of its spectrogram, float32 [n, mels].
         timestamps: float64 [n], seconds from the start of the video. None for an image.
         fps: Frames kept for each second of video. None for an image.
         name: What to call the source in messages.
@@ -58,8 +59,13 @@ class Preprocessor(abc.ABC):
         self, config: ModelConfig, clip: Clip, pieces: Sequence[Piece], tokenizer: Tokenizer | None
     ) -> list[Item]:
         """What takes the place of its placeholder. By default its tokens alone, at the positions of text."""
-        assert config.media_tokens is not None
-        return [Visual.in_a_row(config.media_tokens.image, pieces, self.token_count(config, clip))]
+        tokens: Any = config.media_tokens
+        return [Visual.in_a_row(tokens.image, pieces, self.token_count(config, clip))]
+
+    def seen(self, config: ModelConfig, clip: Clip) -> SeenMedia:
+        """What a reply says of it."""
+        _, height, width, _ = clip.frames.shape
+        return SeenMedia(clip.name, width, height, clip.frame_count, clip.fps, self.token_count(config, clip))
 
     def wrappers(self, config: ModelConfig, tokenizer: Tokenizer | None) -> tuple[set[int | None], set[int | None]]:
         """The tokens that some templates write before and after a placeholder, and that `layout` writes itself."""

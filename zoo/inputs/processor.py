@@ -6,12 +6,15 @@ import importlib
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from zoo.configs.media import checked_options
 from zoo.configs.model import ModelConfig
 from zoo.errors import CapacityError, InputError
+from zoo.inputs.audio import SPAN
 from zoo.inputs.batch import as_token_ids, check_token_ids
 from zoo.inputs.cells import from_cell
 from zoo.inputs.chat import ChatTemplate, encode_chat
-from zoo.inputs.messages import MediaPart, read_messages
+from zoo.inputs.messages import MediaKind, MediaPart, read_messages
+from zoo.inputs.pages import PAGE_OPTIONS, read_page
 from zoo.inputs.preprocessor import Clip, Preprocessor
 from zoo.inputs.prompt import Item, Prompt, SeenMedia, build_prompt
 from zoo.inputs.sources import source_name
@@ -36,6 +39,7 @@ class PromptOptions:
     image_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     video_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     reasoning_effort: str | None = None
+    audio_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tools", read_tools(self.tools))
@@ -53,13 +57,15 @@ class Processor:
     sight: Preprocessor | None = None
     chat_start: tuple[int, ...] = ()
 
-    def prepare(self, prompt: Any, options: PromptOptions, *, images: Any = None, videos: Any = None) -> Prompt:
+    def prepare(
+        self, prompt: Any, options: PromptOptions, *, images: Any = None, videos: Any = None, audios: Any = None
+    ) -> Prompt:
         if _is_token_ids(prompt := from_cell(prompt)):
             options.refuse_template_options("token ids do not go through it")
             token_ids = self._given_ids(prompt)
-            _, parts = read_messages("", images=images, videos=videos)
+            _, parts = read_messages("", images=images, videos=videos, audios=audios)
         else:
-            messages, parts = read_messages(prompt, images=images, videos=videos)
+            messages, parts = read_messages(prompt, images=images, videos=videos, audios=audios)
             if parts:
                 self._require_sight(parts[0])
             token_ids = self._encode(prompt, messages, options)
@@ -70,10 +76,16 @@ class Processor:
         return result
 
     def with_clips(
-        self, messages: Sequence[Mapping[str, Any]], options: PromptOptions, *, images: Any = None, videos: Any = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        options: PromptOptions,
+        *,
+        images: Any = None,
+        videos: Any = None,
+        audios: Any = None,
     ) -> list[dict[str, Any]]:
         """The messages with their media read into them, so that they no longer depend on any file."""
-        turns, parts = read_messages(messages, images=images, videos=videos)
+        turns, parts = read_messages(messages, images=images, videos=videos, audios=audios)
         slots = [slot for turn in turns if isinstance(turn["content"], list) for slot in turn["content"]]
         empty = (slot for slot in slots if slot["type"] != "text")
         for slot, clip in zip(empty, self._load_clips(parts, options), strict=True):
@@ -86,9 +98,20 @@ class Processor:
             if not sight.accepts(clip):
                 raise InputError(f"{clip.name} was sized for another model's conversation; give its file again")
             return clip
-        budgets = {**(options.image_options if part.kind == "image" else options.video_options), **part.options}
+        source, budgets = part.source, {**getattr(options, f"{part.kind}_options"), **part.options}
+        paging, budgets = _split_paging(budgets) if part.kind == "image" else ({}, budgets)
         sight.check_options(part.kind, budgets)
-        return sight.load(part.kind, part.source, budgets)
+        return sight.load(part.kind, read_page(source, **paging) if "page" in paging else source, budgets)
+
+    def takes(self, kind: MediaKind) -> bool:
+        return self.sight is not None and getattr(self.config.media_tokens, kind, None) is not None
+
+    def check_options(self, options: PromptOptions) -> None:
+        """Of media that are yet to come."""
+        checked_options("audio", options.audio_options, SPAN)
+        if self.sight is not None:
+            self.sight.check_options("image", _split_paging(options.image_options)[1])
+            self.sight.check_options("video", options.video_options)
 
     def _load_clips(self, parts: Iterable[MediaPart], options: PromptOptions) -> Iterator[Clip]:
         """One prompt's, as far as the context has room for them, so that the rest take no memory."""
@@ -103,12 +126,14 @@ class Processor:
             yield clip
 
     def _require_sight(self, part: MediaPart) -> Preprocessor:
-        if self.sight is None:
-            name = source_name(part.source, part.kind)
-            raise InputError(f"{name} was given to a {self.config.family} model that has no vision tower")
-        if part.kind == "video" and getattr(self.config.media_tokens, "video", None) is None:
+        if self.sight is not None and self.takes(part.kind):
+            return self.sight
+        if part.kind == "video" and self.takes("image"):
             raise InputError(f"a {self.config.family} model takes no video; give some of its frames as images")
-        return self.sight
+        lacks = "takes no sound" if part.kind == "audio" else "has no vision tower"
+        hint = "; for a video's sound, use audios=" if part.kind == "video" and self.takes("audio") else ""
+        name = source_name(part.source, part.kind)
+        raise InputError(f"{name} was given to a {self.config.family} model that {lacks}{hint}")
 
     def _given_ids(self, prompt: Any) -> list[int]:
         token_ids = as_token_ids(prompt)
@@ -135,7 +160,7 @@ class Processor:
     def encode_turns(
         self, messages: Sequence[Mapping[str, Any]], options: PromptOptions, *, whole: bool = False
     ) -> list[int]:
-        """What `read_messages` gave, through the template. Each image or video is still one placeholder."""
+        """What `read_messages` gave, through the template. Each of the media is still one placeholder."""
         assert self.tokenizer is not None and self.template is not None
         token_ids = encode_chat(
             self.tokenizer,
@@ -163,8 +188,7 @@ class Processor:
         waiting: dict[Any, list[MediaPart]] = {}
         for part in parts:
             self._require_sight(part)
-        placeholders = {"image": tokens.image} | ({} if tokens.video is None else {"video": tokens.video})
-        for kind, placeholder in placeholders.items():
+        for kind, placeholder in tokens.placeholders.items():
             waiting[placeholder] = [part for part in parts if part.kind == kind]
             if (count := token_ids.count(placeholder)) != len(waiting[placeholder]):
                 raise InputError(
@@ -184,11 +208,17 @@ class Processor:
             if token in waiting:
                 clip = next(clips)
                 items += sight.layout(self.config, clip, sight.cut(self.config, clip), self.tokenizer)
-                (_, height, width, _), count = clip.frames.shape, sight.token_count(self.config, clip)
-                media.append(SeenMedia(clip.name, width, height, clip.frame_count, clip.fps, count))
+                media.append(sight.seen(self.config, clip))
             else:
                 items.append(token)
         return items, media
+
+
+def _split_paging(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """An image's options that pick its page, and those that are the family's."""
+    paging = {name: value for name, value in options.items() if name in PAGE_OPTIONS}
+    others = {name: value for name, value in options.items() if name not in paging}
+    return checked_options("image", paging, PAGE_OPTIONS), others
 
 
 def _without_leading(token_ids: list[int], wrappers: Container[int | None], placeholders: Container[int]) -> list[int]:

@@ -38,7 +38,7 @@ Item = int | str | Visual
 
 @dataclasses.dataclass(frozen=True)
 class SeenMedia:
-    """How the model saw one image or video. `fps` is None for an image."""
+    """How the model saw one image or video. `fps` is None for an image. Only a recording has `seconds`, and no size."""
 
     name: str
     width: int
@@ -46,6 +46,7 @@ class SeenMedia:
     frames: int
     fps: float | None
     tokens: int
+    seconds: float | None = None
 
 
 class Picture(NamedTuple):

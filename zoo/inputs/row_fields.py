@@ -16,6 +16,7 @@ from zoo.inputs.tools import read_tools
 PROMPT_FIELDS = (
     ("images", "image"),
     ("videos", "video"),
+    ("audios", "audio"),
     ("system", "system_prompt"),
     ("tools", "functions"),
     ("template_options", "chat_template_kwargs"),
@@ -23,8 +24,9 @@ PROMPT_FIELDS = (
     ("reasoning_effort",),
     ("image_options",),
     ("video_options",),
+    ("audio_options",),
 )
-_MERGED = ("template_options", "image_options", "video_options")
+_MERGED = ("template_options", "image_options", "video_options", "audio_options")
 _SWITCHES = ("enable_thinking", "raw", "add_generation_prompt", "continue_final_message")
 
 
@@ -46,11 +48,10 @@ def given_fields(row: Mapping[Any, Any], fields: tuple[tuple[str, ...], ...]) ->
 
 def unread_inputs(row: Mapping[Any, Any], fields: Mapping[str, Any]) -> dict[str, str]:
     """Fields that other tools would show to the model, each with what to do in its place."""
-    remedies = dict.fromkeys(("audio", "audios", "audio_url"), "no model here takes sound")
-    remedies["multi_modal_data"] = 'use "images" and "videos"'
+    remedies = {"multi_modal_data": 'use "images", "videos" and "audios"'}
     # Beside the media themselves, these only say where they came from.
-    if not fields.keys() & {"images", "videos"} and not _has_parts(row):
-        for kind in ("image", "video"):
+    if not fields.keys() & {"images", "videos", "audios"} and not _has_parts(row):
+        for kind in ("image", "video", "audio"):
             names = (f"{kind}_{suffix}" for suffix in ("url", "urls", "path", "paths"))
             remedies |= dict.fromkeys(names, f'use "{kind}s"')
     for name, remedy in (("history", 'write the turns as "messages"'), ("documents", 'use "template_options"')):

@@ -15,6 +15,7 @@ import numpy as np
 
 from zoo.errors import InputError
 from zoo.inputs.containers import is_cut_off
+from zoo.inputs.ffmpeg import DamageError, open_container, reporting_damage
 from zoo.inputs.sampling import Timeline
 from zoo.inputs.screen import Screen
 from zoo.inputs.sizing import MAX_PICTURE_PIXELS, check_picture_size
@@ -22,19 +23,11 @@ from zoo.inputs.sizing import MAX_PICTURE_PIXELS, check_picture_size
 # In these, each packet carries its frame's presentation time. The others must be decoded to learn the times.
 _TIMED_FORMATS = ("mov", "matroska", "mpegts", "flv")
 _OTHER_FORMATS = ("avi", "asf", "gif", "apng", "mpeg", "mpegvideo", "h264", "hevc")
-# Playlists are not among the formats, and no protocol is allowed, so a file cannot name another for FFmpeg to open.
-_OPEN_OPTIONS = {"format_whitelist": ",".join(_TIMED_FORMATS + _OTHER_FORMATS), "protocol_whitelist": "none"}
-# Tags need not be UTF-8. PyAV 19 takes them as they are, and refuses this argument.
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
 _DECODER_OPTIONS = {"max_pixels": str(MAX_PICTURE_PIXELS)}
 # FFmpeg's own VP8 and VP9 decoders drop the alpha plane.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 # Some formats land after the time that was asked for, so an earlier time is tried next.
 _SEEK_MARGINS_SECONDS = (0, 30)
-
-
-class _DamageError(Exception):
-    """Packets or frames are corrupt or missing."""
 
 
 class VideoFile:
@@ -44,7 +37,7 @@ class VideoFile:
 
     def __init__(self, file: IO[bytes], name: str, start: float | None, end: float | None) -> None:
         self._file, self._name = file, name
-        with self._reporting_damage():
+        with reporting_damage(self._name):
             self._read_header()
             whole = self._list_packets(start, end) if self._timed else None
             self._timed = whole is not None
@@ -53,28 +46,15 @@ class VideoFile:
     def frames(self, indices: np.ndarray) -> Iterator[np.ndarray]:
         """uint8 [h, w, 3] for each of the ascending `indices` into the timeline; upright, but not yet at `size`."""
         distinct, repeats = np.unique(indices + self._first, return_counts=True)
-        with self._reporting_damage():
+        with reporting_damage(self._name):
             decoded = self._frames_by_time(distinct) if self._timed else self._frames_by_count(distinct)
             for frame, count in zip(decoded, repeats, strict=True):
                 yield from itertools.repeat(self._screen.show(frame), count)
 
     @contextlib.contextmanager
-    def _reporting_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except (av.FFmpegError, OSError, _DamageError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise InputError(f"{self._name} is damaged or cut off: {cause}") from None
-
-    @contextlib.contextmanager
     def _open(self) -> Iterator[Any]:
         """The video stream, at its start."""
-        self._file.seek(0)
-        try:
-            container = av.open(_Nameless(self._file), "r", options=_OPEN_OPTIONS, **_ANY_TAGS)
-        except av.FFmpegError:
-            raise InputError(f"{self._name} is not a video in a supported format, or is cut off") from None
-        with container:
+        with open_container(self._file, self._name, _TIMED_FORMATS + _OTHER_FORMATS, "a video") as container:
             streams = [one for one in container.streams.video if not one.disposition & one.disposition.attached_pic]
             if not streams:
                 raise InputError(f"{self._name} has no video stream")
@@ -92,9 +72,9 @@ class VideoFile:
             pixel_aspect = stream.sample_aspect_ratio or 1
             frame = next(_decode(_decoder(stream), _from_first_keyframe(stream)), None)
         if is_cut_off(self._file, format_name):
-            raise _DamageError("it ends in the middle of its data")
+            raise DamageError("it ends in the middle of its data")
         if frame is None:
-            raise _DamageError("it has no frames")
+            raise DamageError("it has no frames")
         self._origin = frame.pts or 0
         self._timed = frame.pts is not None and format_name.split(",")[0] in _TIMED_FORMATS
         self._screen = Screen(frame, pixel_aspect, self._name)
@@ -127,7 +107,7 @@ class VideoFile:
             if packet.pts is None:
                 return None
             if packet.is_corrupt:
-                raise _DamageError("a frame is incomplete")
+                raise DamageError("a frame is incomplete")
             # No frame is shown before it is decoded, so nothing after this packet falls before `end`.
             if end is not None and packet.dts is not None and (packet.dts - self._origin - 1) * self._tick > end:
                 outlasts_end = True
@@ -189,7 +169,7 @@ class VideoFile:
             for frame in self._match(self._decode_around(indices), indices):
                 yield frame
                 done += 1
-        except (av.FFmpegError, _DamageError):
+        except (av.FFmpegError, DamageError):
             # Not every packet marked as a keyframe is one. Real damage will be met again.
             yield from self._match(self._every_frame(), indices[done:])
 
@@ -218,15 +198,8 @@ class VideoFile:
             while upcoming is not None and (upcoming.pts or 0) <= self._frame_ticks[index]:
                 showing, upcoming = upcoming, next(frames, None)
             if showing is None or (showing.pts or 0) < self._frame_ticks[max(index - 1, 0)]:
-                raise _DamageError("frames are missing")
+                raise DamageError("frames are missing")
             yield showing
-
-
-class _Nameless:
-    """Hides a file's name, so that FFmpeg goes by content alone, and its `close`, which is the owner's to call."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.read, self.seek, self.tell = file.read, file.seek, file.tell
 
 
 def _from_first_keyframe(stream: Any) -> Iterator[Any]:
@@ -248,8 +221,8 @@ def _decoder(stream: Any, threads: str = "SLICE") -> Any:
 def _decode(decoder: Any, packets: Iterable[Any]) -> Iterator[av.VideoFrame]:
     for packet in itertools.chain(packets, [None]):
         if packet is not None and packet.is_corrupt:
-            raise _DamageError("a frame is incomplete")
+            raise DamageError("a frame is incomplete")
         for frame in decoder.decode(packet):
             if frame.is_corrupt:
-                raise _DamageError("a frame cannot be decoded in full")
+                raise DamageError("a frame cannot be decoded in full")
             yield frame

@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 
-from zoo.engine.request import Request
 from zoo.jobs import followers
 from zoo.jobs.answering import Answer, Answerer
+from zoo.jobs.feed import Asked
 from zoo.jobs.jsonl import encode_line
 from zoo.jobs.manifest import Manifest
 from zoo.jobs.outputs import Output
@@ -147,14 +147,14 @@ class Job:
                 self.bar.update()
             resumer.finish()
 
-    def _prepare(self, task: Task) -> Request:
+    def _prepare(self, task: Task) -> Asked:
         files = dataclasses.replace(self.answerer.processor.files, fetched={})
         hasher = RowHasher(task, files)
         # The stamp comes first, so that a file which changes meanwhile is looked at again.
         row_hash = self._hashes[key_of(task.id)] = RowHash(request_hash(task), stamp=hasher.stamp())
-        request = self.answerer.prepare(task, files)
+        asked = self.answerer.prepare(task, files)
         self._hashes[key_of(task.id)] = row_hash._replace(content=hasher.content())
-        return request
+        return asked
 
     def _answer(self, tasks: Iterator[Task], ledger: Ledger) -> None:
         summary, saved = self.summary, time.monotonic()

@@ -75,7 +75,7 @@ def describe_settings(settings: Settings, rendering: PromptOptions, system: str 
     for given in (dataclasses.replace(settings, speculate=False), rendering):
         neutral = vars(type(given)())
         for name, value in vars(given).items():
-            if name in ("image_options", "video_options"):
+            if name in ("image_options", "video_options", "audio_options"):
                 value = {key: budget for key, budget in value.items() if budget is not None}
             if value != neutral[name]:
                 values[name] = float(value) if isinstance(neutral[name], float) else value

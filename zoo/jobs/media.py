@@ -1,4 +1,4 @@
-"""Where a row's images and videos are: beside the input file, in a bucket, or, if that is allowed, on the web."""
+"""Where a row's media are: beside the input file, in a bucket, or, if that is allowed, on the web."""
 
 import contextlib
 import dataclasses

@@ -1,5 +1,6 @@
 """How a job knows that a stored record answers this very row. These digests are stored, so they must never change."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -9,15 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from zoo.errors import InputError
+from zoo.inputs.audio import Audio, audio_in
 from zoo.inputs.cells import file_in, from_cell, plain_data
 from zoo.inputs.images import shown_image
 from zoo.inputs.preprocessor import Clip
 from zoo.inputs.video import Video
 from zoo.jobs.media import MediaFiles
-from zoo.jobs.rows import RESULT_KEYS, Record, Task
+from zoo.jobs.rows import RESULT_KEYS, SEGMENTS, Record, Task
 from zoo.models.fingerprint import digest
 
 _MEDIA_KEYS = frozenset({"images", "videos", "image", "video", "image_url", "video_url", "url", "path"})
+_MEDIA_KEYS |= {"audios", "audio", "audio_url"}
 # A template writes these out, so the order of their keys counts. Their strings name no file of ours.
 _WRITTEN_OUT = frozenset({"tools", "tool_calls", "function_call", "template_options", "json_schema"})
 
@@ -66,6 +70,10 @@ class RowHasher:
                 return json.dumps(plain_data(value))
             is_media |= key in _MEDIA_KEYS
             value = file_in(from_cell(value)) if is_media else from_cell(value)
+            with contextlib.suppress(InputError):  # Answering the row meets it again.
+                value = audio_in(value) if is_media else value
+            if isinstance(value, Audio):
+                return [of_source(value.samples), value.rate]
             if isinstance(value, Video | Clip):
                 return [described(value.frames, is_media=True), plain_data(value.timestamps), value.fps]
             if isinstance(value, Mapping):
@@ -113,6 +121,7 @@ def request_hash(task: Task) -> str:
 def carried_hash(record: Record) -> str:
     """Of the fields that a stored record copied from its row. A table's gaps, and its 1.0 for 1, make no difference."""
     carried = {name: value for name, value in record.items() if name not in RESULT_KEYS and value is not None}
+    carried.pop(SEGMENTS, None)
     numbers = json.loads(json.dumps(carried), parse_float=lambda text: int(x) if (x := float(text)).is_integer() else x)
     return digest(json.dumps(numbers, sort_keys=True).encode())
 

@@ -3,9 +3,10 @@
 import dataclasses
 import hashlib
 import json
+import os
 import re
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from zoo.inputs.cells import from_cell, is_gap, plain_data
 from zoo.inputs.messages import is_given
 from zoo.inputs.row_fields import PROMPT_FIELDS, given_fields, unread_inputs
 from zoo.jobs.jsonl import Line, encode_line
+from zoo.speech import Transcription
 
 Record = dict[str, Any]
 
@@ -24,6 +26,8 @@ RESULT_KEYS = frozenset(
     {"text", "reasoning", "finish_reason", "prompt_tokens", "new_tokens", "token_ids", "logprobs", "top_logprobs"}
     | {"error", "partial_text", "row_hash"}
 )
+# A result of the rows that have sound, and a field like any other in the rest.
+SEGMENTS = "segments"
 # These are never copied to a record. They are all that format 1 read.
 REQUEST_KEYS = ("prompt", "messages", "images", "videos", "max_new_tokens")
 # A row's own, in place of the job's.
@@ -104,6 +108,11 @@ class Task:
         }
         return self.record(fields | {name: value for name, value in details.items() if value is not None})
 
+    def transcribed(self, result: Transcription, replies: Sequence[Reply]) -> Record:
+        counts = {name: sum(getattr(reply, name) for reply in replies) for name in ("prompt_tokens", "new_tokens")}
+        segments = [segment._asdict() for segment in result.segments]
+        return self.record({"text": result.text, "finish_reason": result.finish_reason, **counts, SEGMENTS: segments})
+
     def failed(self, error: Exception) -> Record:
         return self.record({"error": str(error) if isinstance(error, ZooError) else repr(error)})
 
@@ -122,9 +131,10 @@ class Task:
 
     def record(self, fields: Record) -> Record:
         record = {"id": self.id, **fields}
+        taken = RESULT_KEYS | {SEGMENTS} if "audios" in self.fields else RESULT_KEYS
         for name, value in self.extras.items():
             stored = name
-            while stored in RESULT_KEYS or (stored != name and stored in self.extras):
+            while stored in taken or (stored != name and stored in self.extras):
                 stored = f"input_{stored}"
             record[stored] = value
         return record
@@ -172,6 +182,11 @@ def _task(row: Any, position: int, place: str, error: str | None, carry: Collect
         fields = _fields(request | {key: value for key, value in extras.items() if key not in carry})
     except InputError as problem:
         return Task(row_id, place, {}, request, extras, str(problem), beyond_format_1=True)
+    # A record says which file was heard, but does not hold the sound.
+    for name in extras.keys() & {"audio", "audios"} - set(carry):
+        sources = value if isinstance(value := from_cell(extras[name]), list | tuple) else [value]
+        if not all(isinstance(source, str | os.PathLike | None) for source in sources):
+            del extras[name]
     return Task(row_id, place, fields, request, extras, beyond_format_1=not fields.keys() <= _given_in(request))
 
 
@@ -183,6 +198,7 @@ def _fields(row: dict[Any, Any]) -> dict[str, Any]:
     if not isinstance(from_cell(row.get("raw")), bool):
         row.pop("raw", None)
     fields |= given_fields(row, _FIELDS)
+    fields |= given_fields(row, (("language",),)) if "audios" in fields else {}
     refused = {name: _REFUSED[name] for name in row if name in _REFUSED and _is_set(row, name)}
     for name, remedy in (unread_inputs(row, fields) | refused).items():
         raise InputError(f'a row\'s "{name}" is not read: {remedy}. If it is only data, name it in carry (--carry)')

@@ -150,7 +150,8 @@ class MemoryPlan:
 
     def __repr__(self) -> str:
         load = self.workload
-        pictures = f" and pictures of {load.pixels:,} pixels" if "tower" in self.holding.parts else ""
+        sees = "tower" in self.holding.parts and getattr(self.holding.config.media_tokens, "image", None) is not None
+        pictures = f" and pictures of {load.pixels:,} pixels" if sees else ""
         where = "the" if self.holding.mesh is None else f"each of {self.holding.mesh.size} x"
         device = target_device().device_kind
         weights, cache, work = map(byte_size, (self.weights, self.cache, self.work))

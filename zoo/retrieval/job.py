@@ -146,7 +146,7 @@ class EmbeddingJob:
         if task.error is not None:
             raise InputError(task.error)
         fields = {key: value for key, cell in task.extras.items() if (value := from_cell(cell)) is not None}
-        if unread := next(iter(task.request.keys() | fields.keys() & {"image", "video", "audio"}), None):
+        if unread := next(iter(task.request.keys() | fields.keys() & {"image", "video", "audio", "audios"}), None):
             raise InputError(f'a row to embed has a "text", and its "{unread}" is not read')
         if "text" not in fields:
             raise InputError(f'a row to embed needs a "text", and this one has only {", ".join(fields) or "an id"}')

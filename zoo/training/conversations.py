@@ -7,7 +7,7 @@ from typing import Any
 
 from zoo.errors import InputError
 from zoo.inputs.cells import from_cell
-from zoo.inputs.messages import is_given, read_messages
+from zoo.inputs.messages import MediaKind, as_sources, is_given, read_messages
 from zoo.inputs.row_fields import PROMPT_FIELDS, given_fields, unread_inputs, with_system
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
@@ -60,12 +60,12 @@ def _from_sharegpt(turn: Any) -> Any:
     return rest | {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), key: value}
 
 
-def with_media_placed(messages: Any, images: Any, videos: Any) -> Any:
+def with_media_placed(messages: Any, media: Mapping[MediaKind, Any]) -> Any:
     """Where no part says where the media go, they take the places of tags such as <image>, or open the first user turn.
 
     Generation would put them in the last one, which would teach the earlier answers to speak of what they cannot see.
     """
-    kinds = [kind for kind, sources in (("image", images), ("video", videos)) if is_given(sources)]
+    kinds = [kind for kind, sources in media.items() if is_given(sources)]
     if not kinds or not _are_messages(messages) or not all(_is_text(turn.get("content")) for turn in messages):
         return messages
     users = [index for index, turn in enumerate(messages) if turn["role"] == "user"]
@@ -76,10 +76,9 @@ def with_media_placed(messages: Any, images: Any, videos: Any) -> Any:
     for index in users:
         pieces = enumerate(tag.split(turns[index]["content"]))
         turns[index]["content"] = [{"type": piece} if place % 2 else piece for place, piece in pieces if piece]
-    for kind, sources in (("video", videos), ("image", images)):
-        if kind in kinds and kind not in tagged:
-            _, media = read_messages("", **{f"{kind}s": sources})
-            turns[users[0]]["content"][:0] = [{"type": kind} for _ in media]
+    for kind in reversed(kinds):
+        if kind not in tagged:
+            turns[users[0]]["content"][:0] = [{"type": kind} for _ in as_sources(media[kind], kind)]
     return turns
 
 

@@ -74,7 +74,7 @@ class Dataset:
         try:
             messages, fields = conversation_of(row)
             options = options_with(PromptOptions(image_options=budget, video_options=budget), fields)
-            media = {name: fields.get(name) for name in ("images", "videos")}
+            media = {name: fields.get(name) for name in ("images", "videos", "audios")}
             example = chat_example(self._processor, messages, options, **media, with_opening=with_opening)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None

@@ -4,16 +4,17 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from zoo.errors import InputError
 from zoo.inputs.cells import from_cell
-from zoo.inputs.messages import read_messages
+from zoo.inputs.messages import MediaKind, as_sources, read_messages
 from zoo.inputs.processor import Processor, PromptOptions
 from zoo.inputs.prompt import Prompt
+from zoo.inputs.tokenizer import Tokenizer
 from zoo.training.conversations import with_media_placed
 
 # A private-use character, which no answer begins with.
@@ -42,6 +43,7 @@ def chat_example(
     *,
     images: Any = None,
     videos: Any = None,
+    audios: Any = None,
     with_opening: bool = True,
 ) -> Example:
     """Marks what the model would have to write of each assistant turn: from the generation prompt to the end token.
@@ -52,12 +54,16 @@ def chat_example(
     if processor.tokenizer is None or processor.template is None:
         raise InputError("training on messages needs a tokenizer and a chat template, and this model lacks one")
     options = dataclasses.replace(options or PromptOptions(), add_generation_prompt=False)
-    # The sources are gone through more than once. An open file is an iterator too, but is one source.
-    images, videos = (list(s) if isinstance(s, Iterator) and not hasattr(s, "read") else s for s in (images, videos))
-    messages = with_media_placed(from_cell(messages), images, videos)
-    turns, _ = read_messages(messages, images=images, videos=videos)
+    # The sources are gone through more than once.
+    given: dict[MediaKind, Any] = {"image": images, "video": videos, "audio": audios}
+    given = {kind: as_sources(sources, kind) for kind, sources in given.items()}
+    messages, media = with_media_placed(from_cell(messages), given), {f"{kind}s": given[kind] for kind in given}
+    turns, _ = read_messages(messages, **media)
     answers = _learnt_turns(turns)
-    prompt = processor.prepare(messages, options, images=images, videos=videos)
+    if processor.takes("audio") and not processor.template.writes_answers and answers == [len(turns) - 1]:
+        prompt = processor.prepare(messages[:-1], dataclasses.replace(options, add_generation_prompt=True), **media)
+        return _continued(processor.tokenizer, prompt, turns[-1]["content"])
+    prompt = processor.prepare(messages, options, **media)
     written = np.array(processor.encode_turns(turns, options))
     learnt = np.zeros(len(prompt), bool)
     for index in answers:
@@ -77,6 +83,14 @@ def chat_example(
             raise InputError(f"the chat template ends messages[{index}] with no control token, so it cannot be found")
         learnt[end - (stop - start) : end] = True
     return Example(prompt, learnt)
+
+
+def _continued(tokenizer: Tokenizer, prompt: Prompt, answer: str) -> Example:
+    """For a template that has no place for an answer."""
+    if tokenizer.eos_token_id is None:
+        raise InputError("the chat template writes no answer, and the tokenizer names no eos_token to end one with")
+    whole = prompt.extended([*tokenizer.encode(answer), tokenizer.eos_token_id])
+    return Example(whole, np.arange(len(whole)) >= len(prompt))
 
 
 def _prompted_length(
@@ -103,7 +117,9 @@ def _learnt_turns(turns: Sequence[Mapping[str, Any]]) -> list[int]:
     answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
     for index in answers:
         if not isinstance(turns[index]["content"], str):
-            raise InputError(f"messages[{index}] is the assistant's and has an image or video, which it cannot write")
+            raise InputError(
+                f"messages[{index}] is the assistant's and has an image, a video or a sound, which it cannot write"
+            )
     if not (learnt := [index for index in answers if weights[index]]):
         raise InputError(
             f"there is no assistant message{' of weight 1' if answers else ''}, so there is nothing to learn"

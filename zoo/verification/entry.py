@@ -19,6 +19,7 @@ from zoo.checkpoint.shards import SafetensorsReader
 from zoo.checkpoint.source import Source, open_file, open_source
 from zoo.configs import quantization
 from zoo.configs.fields import Fields
+from zoo.configs.overrides import THINKER
 from zoo.display import progress_bar
 from zoo.errors import InputError, NoReferenceError, ZooError
 from zoo.families.registry import family_of, read_config
@@ -34,6 +35,7 @@ def verify(
     *,
     prompt: str | None = None,
     image: Any = None,
+    audio: Any = None,
     tolerance: float = TOLERANCE,
     revision: str | None = None,
     subfolder: str | None = None,
@@ -43,7 +45,7 @@ def verify(
     """Compare a checkpoint with transformers or diffusers in float32, layer by layer. Needs the `reference` extra.
 
     Args:
-        prompt, image: In place of the built-in conversation and picture.
+        prompt, image, audio: In place of the built-in conversation, picture and sound.
         tolerance: The largest relative error of a step that counts as agreement.
         revision, subfolder, overrides, progress: As in `load`.
     """
@@ -58,9 +60,9 @@ def verify(
     if file is None and not is_diffusers((source := open_source(model, **where)).read_json("config.json")):
         _check_comparable(source, overrides)
         reference = _installed("transformers", "torch", "torchvision", "accelerate")
-        steps = _of_language_model(source, overrides, prompt, image, progress, reference)
-    elif prompt is not None:
-        raise InputError(f"a prompt was given, but {model} is a VAE")
+        steps = _of_language_model(source, overrides, prompt, image, audio, progress, reference)
+    elif prompt is not None or audio is not None:
+        raise InputError(f"a {'sound' if prompt is None else 'prompt'} was given, but {model} is a VAE")
     else:
         reference, picture = _installed("diffusers", "torch", "accelerate"), samples.picture(image)
         vae = load(model, dtype="float32", mesh="single", overrides=overrides, progress=progress, **where)
@@ -76,6 +78,7 @@ def _of_language_model(
     overrides: Mapping[str, Any] | None,
     prompt: str | None,
     image: Any,
+    audio: Any,
     progress: bool | None,
     reference: str,
 ) -> list[Step]:
@@ -86,7 +89,7 @@ def _of_language_model(
     )
     layers = len(opened.config.decoder.blocks)
     with progress_bar("Comparing", progress, total=2 * layers, unit="layer") as bar:
-        ours = trace(opened, prompt, image, bar.update)
+        ours = trace(opened, prompt, image, audio, bar.update)
         with _running(reference):
             from zoo.verification.reference.language import compare_language_model
 
@@ -102,6 +105,8 @@ def _check_comparable(source: Source, overrides: Mapping[str, Any] | None) -> No
         config = read_config(values, overrides)
     if not family_of(config).in_transformers:
         reason = f"transformers has no {config.family} model, and a checkpoint's own code is never run"
+    elif THINKER in values:
+        reason = "transformers cannot read the publisher's layout; verify the repository whose name ends in -hf"
     elif len({moe.experts for moe in config.decoder.routed}) > 1:
         reason = "its layers have unequal numbers of experts, which transformers cannot load; verify the unpruned model"
     elif quantization.is_ours(Fields(values)):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from zoo.inputs.audio import RATE, Audio, read_audio
 from zoo.inputs.images import read_image
 
 # Digits, runs of white space, accents and other scripts are where tokenizers part ways. It is longer than a chunk of
@@ -15,7 +16,7 @@ _TURNS = (
     ("user", "Schön, merci! Cafe\u0301 or 绿茶 on board? Да 🙂 Say what you see, in one line."),
 )
 # The reference's attention holds a score for every pair of patches.
-_LONGEST_SIDE = 640
+_LONGEST_SIDE, _MOST_SECONDS = 640, 60
 
 
 def conversation(prompt: str | None, *, with_image: bool) -> list[dict[str, Any]]:
@@ -45,3 +46,17 @@ def picture(source: Any) -> Image.Image:
     image = Image.fromarray(read_image(source))
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     return image
+
+
+def sound(source: Any) -> Audio:
+    """By default a rising tone in noise, which ends in the middle of a chunk of the second window."""
+    if source is not None:
+        return read_audio(source, end=_MOST_SECONDS)
+    times = np.arange(round(9.437 * RATE)) / RATE
+    return Audio(0.3 * np.sin(2000 * times**2) + np.random.default_rng(0).normal(0, 0.02, len(times)), RATE)
+
+
+def hearing(prompt: str | None) -> list[dict[str, Any]]:
+    """A speech model takes text only in its system message."""
+    system = {"type": "text", "text": _TURNS[-1][1] if prompt is None else prompt}
+    return [{"role": "system", "content": [system]}, {"role": "user", "content": [{"type": "audio"}]}]

@@ -13,6 +13,7 @@ from zoo.api.opening import Opened
 from zoo.checkpoint.read import WeightReader
 from zoo.configs.model import ModelConfig
 from zoo.errors import CapacityError, InputError
+from zoo.inputs.audio import Audio
 from zoo.inputs.batch import Inputs
 from zoo.layers.weights import Params, nest
 from zoo.probing.requests import Record
@@ -33,6 +34,7 @@ class Trace:
     image: Image.Image | None
     inputs: Inputs
     values: dict[str, Any]
+    audio: Audio | None = None
 
 
 class _BlocksOnDisk:
@@ -48,12 +50,13 @@ class _BlocksOnDisk:
         return layer
 
 
-def trace(opened: Opened, text: str | None, source: Any, advance: Callable[[], object]) -> Trace:
+def trace(opened: Opened, text: str | None, source: Any, recording: Any, advance: Callable[[], object]) -> Trace:
     """`advance` is called for each layer."""
     model = opened.model({})
-    prompt, image = _prompt_for(model, text, source)
+    audio = samples.sound(recording) if recording is not None or model.processor.takes("audio") else None
+    prompt, image = _prompt_for(model, text, source) if audio is None else (samples.hearing(text), source)
     # The reference reads a control token in the text as that token.
-    inputs = model.prepare(prompt, images=image, control_tokens=True)
+    inputs = model.prepare(prompt, images=image, audios=audio, control_tokens=True)
     if (length := inputs.token_ids.shape[1]) > _MOST_TOKENS:
         raise CapacityError(f"verify takes a prompt of at most {_MOST_TOKENS} tokens, not {length}")
 
@@ -62,7 +65,7 @@ def trace(opened: Opened, text: str | None, source: Any, advance: Callable[[], o
     params["decoder"]["blocks"] = _BlocksOnDisk(reader, advance)
     names = [name for name in _OF_EVERY_PASS + _OF_PICTURES * (image is not None) if name in model.named_values]
     values = model.probe_fn(params, inputs, [*names, Record("logits", positions=slice(-_TOKENS_WITH_LOGITS, None))])
-    return Trace(model.config, prompt, image, inputs, jax.device_get(values))
+    return Trace(model.config, prompt, image, inputs, jax.device_get(values), audio)
 
 
 def _prompt_for(model: Model, text: str | None, source: Any) -> tuple[Any, Image.Image | None]:
@@ -83,5 +86,6 @@ def _prompt_for(model: Model, text: str | None, source: Any) -> tuple[Any, Image
     if image is None or tokens is None:
         return ids, None
     return np.append(
-        tokens.image, ids[~np.isin(ids, [token for token in vars(tokens).values() if token is not None])]
+        tokens.placeholders["image"],
+        ids[~np.isin(ids, [token for token in vars(tokens).values() if token is not None])],
     ), image

@@ -75,7 +75,7 @@ def start_table(
 ) -> tuple[NameTable, list[tuple[str, str, BlockConfig]]]:
     """A table with the embedding, the last norm and the head; and each layer's stored prefix, our prefix and config."""
     root = find_root(listing, (root, *_TEXT_ROOTS), "layers.", root)
-    head = find_root(listing, ("language_model.", ""), "lm_head.", "") + "lm_head.weight"
+    head = find_root(listing, ("language_model.", "thinker.", ""), "lm_head.", "") + "lm_head.weight"
     embedding = f"{root}embed_tokens.weight"
     tied = config.decoder.tied_head
     table = NameTable(LanguageModel(config), _UNUSED + (f"|{head}$" if tied else ""))

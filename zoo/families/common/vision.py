@@ -40,7 +40,7 @@ _MERGER = {"norm": "norm", "linear_fc1": "mlp.up", "linear_fc2": "mlp.down"}
 
 
 def read_media_tokens(fields: Fields, defaults: MediaTokens) -> MediaTokens:
-    pairs = zip(_TOKEN_KEYS, dataclasses.astuple(defaults), strict=True)
+    pairs = zip(_TOKEN_KEYS, dataclasses.astuple(defaults), strict=False)
     return MediaTokens(*(fields.integer(key, default, minimum=0) for key, default in pairs))
 
 
@@ -96,7 +96,7 @@ def write_multimodal(config: ModelConfig, text: dict[str, Any], **vision_keys: A
     return {
         "model_type": config.family,
         "tie_word_embeddings": config.decoder.tied_head,
-        **dict(zip(_TOKEN_KEYS, dataclasses.astuple(tokens), strict=True)),
+        **dict(zip(_TOKEN_KEYS, dataclasses.astuple(tokens), strict=False)),
         "text_config": text,
         "vision_config": vision | vision_keys,
     }

@@ -27,7 +27,8 @@ def compare_language_model(origin: Origin, ours: Trace, advance: Callable[[], ob
         steps, arguments = compare_prompts(folder, ours)
         if arguments is None:
             return steps
-        theirs, follower = Streamed(folder, sees=ours.image is not None, advance=advance), _Follower(ours, steps)
+        theirs = Streamed(folder, sees=ours.image is not None, hears=ours.audio is not None, advance=advance)
+        follower = _Follower(ours, steps)
         if isinstance(ours.config.vision, TiledVisionConfig) and ours.image is not None:
             follower.follow_tiles(theirs.model.model)
         elif ours.image is not None and hasattr(getattr(theirs.model.model, "visual", None), "blocks"):

@@ -1,4 +1,4 @@
-"""transformers' tokens and pixels for the prompt that we ran."""
+"""transformers' tokens and media for the prompt that we ran."""
 
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ def compare_prompts(folder: Path, ours: Trace) -> tuple[list[Step], dict[str, An
     """
     token_ids = torch.tensor(ours.inputs.token_ids).long()
     steps, arguments, images = [], {"input_ids": token_ids}, None
+    if ours.audio is not None:
+        return _compare_sounds(folder, ours, token_ids)
     if ours.image is not None:
         # The other backend resizes with torchvision, which rounds differently.
         images = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
@@ -42,6 +44,17 @@ def compare_prompts(folder: Path, ours: Trace) -> tuple[list[Step], dict[str, An
     is_plain = is_tiled or "spatial_shapes" in seen
     kinds = {} if is_plain else {"mm_token_type_ids": (token_ids == ours.config.media_tokens.image).int()}
     return steps, {**arguments, **seen, **kinds}
+
+
+def _compare_sounds(folder: Path, ours: Trace, token_ids: Any) -> tuple[list[Step], dict[str, Any]]:
+    processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    text = processor.apply_chat_template(ours.prompt, tokenize=False, add_generation_prompt=True)
+    heard = processor(text=[text], audio=[ours.audio and ours.audio.samples], return_tensors="pt")
+    theirs = heard["input_features"][0].numpy().T
+    frames = np.concatenate([picture.patches.frames for picture in ours.inputs.pictures]).reshape(-1, theirs.shape[1])
+    steps = [Step.of_tokens("token ids", token_ids[0].tolist(), heard["input_ids"][0].tolist())]
+    steps.append(Step.of_vectors("spectrogram", frames[: len(theirs)].ravel(), theirs.ravel()))
+    return steps, {"input_ids": token_ids, **{key: heard[key] for key in ("input_features", "input_features_mask")}}
 
 
 def _token_ids(folder: Path, ours: Trace, images: Any) -> list[int]:

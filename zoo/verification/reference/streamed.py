@@ -22,9 +22,10 @@ _OWN_CODE = {"trust_remote_code": False, "attn_implementation": "eager", "expert
 class Streamed:
     """`model` computes in float32 on the CPU. Its weights come from `from_pretrained`, asked for a part each time."""
 
-    def __init__(self, folder: Path, *, sees: bool, advance: Callable[[], object]) -> None:
+    def __init__(self, folder: Path, *, sees: bool, hears: bool = False, advance: Callable[[], object]) -> None:
         self._folder, self._advance = folder, advance
         self._auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        self._auto = transformers.AutoModelForMultimodalLM if hears else self._auto
         self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if fp8 := getattr(self._config, "quantization_config", None):
             # Its FP8 kernels would round the activations too.
