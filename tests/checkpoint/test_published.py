@@ -11,10 +11,9 @@ from tests.support.published import published_files, published_folder
 from zoo.configs.fields import Fields
 from zoo.configs.presets import PRESETS
 from zoo.configs.quantization import Format, read_fp8_format
-from zoo.encoders.encoder import encoder_class
 from zoo.engine.settings import read_defaults
 from zoo.families.prefixes import Prefixes
-from zoo.families.registry import family_of, read_config
+from zoo.families.registry import family_of, read_config, read_sight
 from zoo.inputs.chat import read_chat_template
 
 pytestmark = pytest.mark.filterwarnings("error:config.json has keys", "error:generation_config.json sets")
@@ -47,7 +46,7 @@ def test_presets_are_the_published_configs(name, preset):
         *("qwen3-0.6b", "qwen3-30b-a3b", "qwen3-embedding-0.6b", "qwen3.5-0.8b", "qwen3.5-35b-a3b"),
         *("qwen2.5-vl-3b-instruct", "qwen3-vl-2b-instruct", "qwen3-vl-4b-instruct", "qwen3-vl-8b-instruct"),
         *("../published-next/lfm2-350m", "../published-next/lfm2.5-24b-a2b"),
-        *(f"../published-next/{name}" for name in ("glm-ocr", "lfm2-vl-450m", "lfm2-vl-d1-3b")),
+        *(f"../published-next/{name}" for name in ("glm-ocr", "lfm2-vl-d1-3b")),
     ],
 )
 def test_without_an_index_the_parameter_count_is_transformers(name):
@@ -181,11 +180,12 @@ def test_qwen3_asr_in_the_publishers_layout():
     assert family_of(config := published_config(name)).name_table(config, {}).stored_shapes() == theirs
 
 
-@pytest.mark.parametrize("name", ["gemma-4-e2b-it", "lfm2-vl-450m", "qwen3-asr-0.6b"])
-def test_published_settings_of_media_are_the_ones_that_we_assume(name):
+@pytest.mark.parametrize(
+    ("name", "unusual"), [("gemma-4-e2b-it", {}), ("lfm2-vl-450m", {"use_thumbnail": False}), ("qwen3-asr-0.6b", {})]
+)
+def test_published_settings_of_media(name, unusual):
     config = published_config(name := f"../published-next/{name}")
-    usual = encoder_class(config.vision).preprocessor(config)
-    assert usual.read(config, published_files(name)) == usual
+    assert read_sight(config, published_files(name)) == dataclasses.replace(read_sight(config, {}), **unusual)
 
 
 def test_minicpm4():

@@ -100,7 +100,10 @@ def test_published_templates_with_one_medium_render_as_in_transformers(name):
         files.get("chat_template.jinja") or json.loads(files["chat_template.json"])["chat_template"].encode()
     ).decode()
     parts = [{"type": "audio"}] if "asr" in name else [{"type": "image"}, {"type": "text", "text": "OCR:"}]
-    messages = [{"role": "system", "content": "Be exact."}, {"role": "user", "content": parts}]
+    messages = [
+        {"role": "system", "content": [{"type": "text", "text": "Be exact."}]},
+        {"role": "user", "content": parts},
+    ]
     template = read_chat_template(files)
     settings = {"add_generation_prompt": True, "bos_token": "<s>"}
     expected = reference.apply_chat_template(messages, chat_template=source, tokenize=False, **settings)

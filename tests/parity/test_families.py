@@ -184,7 +184,7 @@ def test_gemma_drafts_and_runs_from_embeddings(cases):
 
 
 def test_gemmas_experts_are_offloaded_and_pruned(cases, tmp_path):
-    (_, _, folder, model), ids = cases("gemma4_moe"), token_ids(1, 30)
+    (_, _, folder, model, _), ids = cases("gemma4_moe"), token_ids(1, 30)
     offloaded = zoo.load(folder, disk_experts=True, expert_cache_size=3, cpu_expert_layers=1)
     assert_close(offloaded.logits(ids), model.logits(ids))
     used = np.unique(model.probe(ids[:, :1], "expert_ids")["expert_ids"][1])

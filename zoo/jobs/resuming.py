@@ -144,7 +144,7 @@ class Resumer:
                 return None
         except (ZooError, OSError, ValueError) as error:
             return str(error)
-        raise _another_row(task, "what its images, videos or options hold differs")
+        raise _another_row(task, "what its media or options hold differs")
 
     def _note(self, reason: str | None) -> None:
         if reason is not None:

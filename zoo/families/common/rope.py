@@ -108,7 +108,9 @@ def context_of(text: Fields, rope: RopeConfig) -> int:
 
 def _section(text: Fields) -> Fields:
     newer, older = text.section("rope_parameters", {}), text.section("rope_scaling", {})
-    return Fields({**newer.values, **older.values}, text.source, (older if older.values else newer).prefix)
+    merged = Fields({**newer.values, **older.values}, text.source, (older if older.values else newer).prefix)
+    merged.consulted |= text.consulted
+    return merged
 
 
 def write_rope(rope: RopeConfig, head_dim: int) -> dict[str, Any]:
