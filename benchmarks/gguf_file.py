@@ -52,6 +52,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("original")
+    parser.add_argument("--pieces", type=int, default=16, help=f"of {LENGTH} tokens each, for the perplexity")
     args = parser.parse_args()
     jax.block_until_ready(jax.numpy.zeros(1))
     before, start = peak_bytes(), time.perf_counter()
@@ -61,7 +62,7 @@ if __name__ == "__main__":
     print(f"the process's peak grew by {(peak_bytes() - before) / 1e6:.0f} MB, which on a CPU includes the weights")
     ids = model.tokenizer.encode(prose())
     print(f"{len(ids)} tokens, the original's: {ids == zoo.load(args.original).tokenizer.encode(prose())}")
-    ours, theirs = perplexities(model, args.file, 16)
+    ours, theirs = perplexities(model, args.file, args.pieces)
     print(f"perplexity {ours:.3f}; llama.cpp's {theirs:.3f} ({ours / theirs - 1:+.2%})", flush=True)
     logits = their_logits(args.file, row := np.array([ids[:64]]))
     print(

@@ -5,6 +5,9 @@ from PIL import Image
 
 import zoo
 from tests.support.jobs import write_rows
+from tests.support.sound import recording, sound
+from tests.support.tiny import DENSE, SPEECH, edit_json, write_checkpoint, write_embedding_files
+from tests.support.tokenizer import put_around
 from tests.support.video import write_video
 from zoo.configs.vae import VaeConfig
 from zoo.demo.scenes import random_scene, scene_stream
@@ -18,6 +21,14 @@ def write_files(folder):
     for name in _PICTURES.split():
         Image.fromarray(random_scene(rng).picture()).save(folder / name)
     write_video(folder / "clip.mp4", [random_scene(rng).picture() for _ in range(25)], fps=0.25)
+
+    first, second = (Image.fromarray(random_scene(rng).picture()) for _ in range(2))
+    first.save(folder / "report.pdf", save_all=True, append_images=[second], resolution=200)
+    (folder / "talk.wav").write_bytes(recording(sound(3)))
+    edit_json(write_checkpoint(SPEECH, folder / "asr") / "generation_config.json", max_new_tokens=8)
+    write_embedding_files(write_checkpoint(DENSE, folder / "retriever"), DENSE.decoder.width)
+    put_around(folder / "retriever", "$A <|endoftext|>", ["yes", "no"])
+    write_rows(folder / "corpus.jsonl", [{"text": "A hinge." * count} for count in range(1, 4)])
 
     (folder / "bucket").mkdir()
     for rows in ("rows.jsonl", "bucket/rows.jsonl"):

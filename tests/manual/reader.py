@@ -44,8 +44,18 @@ assert zoo.families.registry.read_config(write_config(config)) == config
     "engine": Setting(_MODEL, "assert check.reply.text in ('yes', 'no') and story.done and not engine.busy"),
     "extending": Setting(claims="assert means.shape == (1, 4, 8) and reply.prompt_tokens == 6"),
     "interface": Setting(claims="assert logits.shape == (1, 384) and len(replies) == 2 and len(chat.messages) == 5"),
-    "media": Setting(_MODEL, "assert len(reply.media) == 2 and 60 <= video.timestamps[0] < video.timestamps[-1] <= 90"),
+    "media": Setting(
+        _MODEL,
+        """
+assert len(reply.media) == 2 and 60 <= video.timestamps[0] < video.timestamps[-1] <= 90
+assert [record["id"] for record in zoo.read_results("pages.jsonl") if "text" in record] == ["r#1", "r#2"]
+""",
+    ),
     "memory": Setting(claims="assert dict(model.mesh.shape) == {'data': 2, 'expert': 4}", devices=8),
+    "retrieval": Setting(
+        claims="assert similarities.shape == scores.shape == margins.shape == (2,) and len(table) == 3"
+    ),
+    "speech": Setting(claims="assert len(features) == 26 and record['segments'][0]['end'] == 3"),
     "research": Setting(
         claims="""
 assert reply.text == " the city of Rome, which is located" and paris.total > rome.total and abs(gradient).max() > 0

@@ -21,6 +21,9 @@ _MODELS = (
 REPLACEMENTS = {
     **dict.fromkeys(_MODELS, "demo"),
     "stabilityai/sdxl-vae": "demo-vae",
+    "Qwen/Qwen3-ASR-0.6B": "./asr",
+    "Qwen/Qwen3-Embedding-0.6B": "./retriever",
+    "Qwen/Qwen3-Reranker-0.6B": "./retriever",
     "gs://BUCKET": "bucket",
     # Sizes that suit only a published model.
     'zoo.random("qwen3.5-35b-a3b")': 'zoo.random(zoo.load("demo").config)',

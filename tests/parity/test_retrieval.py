@@ -12,7 +12,7 @@ from tests.support import tokenizer
 from tests.support.compare import assert_close
 from tests.support.jobs import write_rows
 from tests.support.published import published_files
-from tests.support.tiny import edit_json
+from tests.support.tiny import edit_json, write_embedding_files
 from zoo.cli import main
 from zoo.retrieval import job
 
@@ -29,17 +29,7 @@ def folder(tmp_path_factory):
     reference.save_model("qwen3", tmp_path_factory.mktemp("whole")).model.save_pretrained(folder)
     tokenizer.write_tokenizer(folder)
     tokenizer.put_around(folder, "$A <|endoftext|>")
-    (folder / "1_Pooling").mkdir()
-    steps = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
-    modules = [{"name": kind, "path": at, "type": f"sentence_transformers.models.{kind}"} for kind, at in steps.items()]
-    pooling = {"word_embedding_dimension": 60, "pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}
-    prompts = {"prompts": {"query": "Instruct: Find it\nQuery:", "document": ""}}
-    for name, values in (
-        ("modules", modules),
-        ("1_Pooling/config", pooling),
-        ("config_sentence_transformers", prompts),
-    ):
-        (folder / f"{name}.json").write_text(json.dumps(values))
+    write_embedding_files(folder, 60)
     return folder
 
 

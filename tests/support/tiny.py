@@ -74,6 +74,18 @@ def write_checkpoint(config, folder):
     return tokenizer.write_tokenizer(folder)
 
 
+def write_embedding_files(folder, width):
+    """Those of sentence-transformers, with Qwen3-Embedding's choices."""
+    (folder / "1_Pooling").mkdir()
+    steps = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    modules = [{"name": kind, "path": at, "type": f"sentence_transformers.models.{kind}"} for kind, at in steps.items()]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    modes = {"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}
+    edit_json(folder / "1_Pooling/config.json", word_embedding_dimension=width, **modes)
+    prompts = {"query": "Instruct: Find it\nQuery:", "document": ""}
+    edit_json(folder / "config_sentence_transformers.json", prompts=prompts)
+
+
 def replaced(holder, path, value):
     """`dataclasses.replace` at a dotted path."""
     name, _, rest = path.partition(".")
