@@ -153,5 +153,5 @@ def test_a_job_writes_one_record_for_a_recording_and_resumes(asr, talk, tmp_path
     with pytest.raises(zoo.JobError, match="segment_seconds"):
         asr.run_job(rows, output, **SHORT | {"segment_seconds": 6})
     talk.write_bytes(recording(TALK[::-1]))
-    with pytest.raises(zoo.JobError, match='id "a".* media'):
+    with pytest.raises(zoo.JobError, match=r'id "a".* media'):
         asr.run_job(rows, output, **SHORT)
