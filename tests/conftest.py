@@ -1,7 +1,10 @@
 import functools
+import gc
 import importlib.metadata
 import importlib.util
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +38,16 @@ def optimized_where_it_matters(request):
 
     real = any(request.node.get_closest_marker(name) for name in ("hub", "large", "gpu", "optimized"))
     jax.config.update("jax_disable_most_optimizations", QUICK and not real)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Each compiled kernel takes memory mappings. Linux allows a process 65,530, and past them XLA crashes."""
+    import jax
+
+    if sys.platform == "linux" and Path("/proc/self/maps").read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
