@@ -78,7 +78,7 @@ def test_files_count_by_their_content_which_is_read_only_if_they_were_touched(hy
     for root in (first, second):
         (root / "a.bmp").write_bytes(bitmap(1))
         os.utime(root / "a.bmp", ns=times)
-        with pytest.raises(zoo.JobError, match=f"{ANOTHER_ROW}: what its images"):
+        with pytest.raises(zoo.JobError, match=f"{ANOTHER_ROW}: what its media"):
             run(root)
     file.unlink()
     with pytest.warns(UserWarning, match="1 earlier answers are kept unchecked.*a.bmp"):
