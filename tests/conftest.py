@@ -21,6 +21,8 @@ if QUICK:
         os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}".strip()
 # Programs from an earlier run would hide a fault in compiling, and would fill the developer's own cache.
 os.environ["ZOO_COMPILATION_CACHE"] = "0"
+# Tracing makes many small objects. At Python's own thresholds, a tenth of the time goes to walking them.
+gc.set_threshold(50_000, 20)
 
 
 # These import the references at their top. Everything else runs, or skips itself, without them.
