@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import zoo
 from tests.sharding.one_host import ROWS
@@ -50,6 +51,7 @@ def test_two_processes_give_the_results_of_one(tmp_path):
     assert raw_tensors(tmp_path / "saved") == stored
 
 
+@pytest.mark.slow
 def test_a_job_on_a_mesh_of_two_hosts_resumes_after_one_is_killed(tmp_path):
     folder = write_checkpoint(CONFIG, tmp_path / "model")
     with two_processes("one_host", 1, folder, tmp_path, "doomed") as (_, second):
