@@ -17,9 +17,9 @@ from jax.sharding import PartitionSpec as P
 from zoo.configs.decoder import SWIGLU, Gating, MoeConfig
 from zoo.layers.adapted import Adapted
 from zoo.layers.gating import swiglu
-from zoo.layers.kernels import expert_tiles, thin_experts, tpu
+from zoo.layers.kernels import expert_tiles, thin_experts, tpu, weight_runs
 from zoo.layers.kernels.dispatch import cuda_generation, in_place_of, on_cpu, with_gradient_of
-from zoo.layers.linear import project
+from zoo.layers.linear import project, widened_for
 from zoo.layers.mesh import DATA, WEIGHT_AXES, AnyMesh, dividing, mesh_of
 from zoo.layers.quantized import Matrix, Quantized, row_products, take_rows
 from zoo.layers.router import Routing
@@ -29,6 +29,8 @@ NO_EXPERT = 2**30
 _LARGEST_TILE, _SPILLED_TILES = 128, 16
 # An accelerator runs tiles side by side, on copies of their experts' weights. This bounds the copies.
 _GATHERED_BYTES = 2**29
+# For each expert, on average. With fewer, quantised weights are widened in registers for each few of them.
+TOKENS_WORTH_WIDENING = 96
 
 
 class Experts(Layer):
@@ -72,6 +74,8 @@ def _apply_on_mesh(
 def apply_experts(x: jax.Array, routing: Routing, gate_up: Matrix, down: Matrix, gating: Gating = SWIGLU) -> jax.Array:
     """As `Experts`, in whichever way reads the fewest bytes."""
     ids, weights = (part.reshape(-1, part.shape[-1]) for part in routing)
+    if _suits_widening(x, ids.size, gate_up, down):
+        gate_up, down = widened_for(x, gate_up), widened_for(x, down)
     # Tiles widen quantised weights first, so they pay off later.
     has_kernel = expert_tiles.supports(x, gate_up, down)
     most_choices = down.shape[0] * (2 if isinstance(down, Quantized) else 0.5 if has_kernel else 1)
@@ -84,6 +88,12 @@ def apply_experts(x: jax.Array, routing: Routing, gate_up: Matrix, down: Matrix,
     if thin_experts.supports(x, ids.size, gate_up, down):
         run = in_place_of(run, functools.partial(_apply_thinly, gating=gating))  # type: ignore[assignment]
     return run(x.reshape(-1, x.shape[-1]), ids, weights, gate_up, down).reshape(x.shape)
+
+
+def _suits_widening(x: jax.Array, choices: int, *banks: Matrix) -> bool:
+    """Whether whole banks are best widened for the tiles' kernel."""
+    many = choices >= TOKENS_WORTH_WIDENING * banks[0].shape[0]
+    return many and all(weight_runs.can_widen(x, bank) for bank in banks) and expert_tiles.fits(banks[1])
 
 
 def _apply_thinly(

@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from zoo.layers.adapted import Adapted
-from zoo.layers.kernels import cpu_products, thin_products
+from zoo.layers.kernels import cpu_products, thin_products, weight_runs
 from zoo.layers.kernels.dispatch import cuda_generation, in_place_of, on_cpu
 from zoo.layers.mesh import by_rows, mesh_of
 from zoo.layers.quantized import Matrix, Quantized, Stacked, dense, row_products, take_rows
@@ -53,12 +53,17 @@ def project(x: jax.Array, matrix: Matrix | Stacked | Adapted, out_dtype: DTypeLi
         return jnp.concatenate([project(x, part, out_dtype) for part in matrix.parts], axis=-1)
     rows, dtype = x.reshape(-1, x.shape[-1]), jnp.dtype(out_dtype or x.dtype)
     run = functools.partial(_project_rows, dtype)
-    few = len(rows) <= (_THIN_QUANTIZED_ROWS if isinstance(matrix, Quantized) else _THIN_ROWS)
-    if few and dtype in (x.dtype, jnp.float32) and thin_products.supports(rows, matrix):
+    if dtype in (x.dtype, jnp.float32) and is_thin(rows, matrix):
         run = in_place_of(run, functools.partial(thin_products.project, dtype))  # type: ignore[assignment]
     elif cpu_products.supports_quantized(rows, matrix):
         run = in_place_of(run, functools.partial(cpu_products.project_quantized, dtype))  # type: ignore[assignment]
     return run(rows, matrix).reshape(*x.shape[:-1], matrix.shape[0])
+
+
+def is_thin(rows: jax.Array, matrix: Any) -> bool:
+    """Whether the kernel for a few tokens serves this product."""
+    few = len(rows) <= (_THIN_QUANTIZED_ROWS if isinstance(matrix, Quantized) else _THIN_ROWS)
+    return few and thin_products.supports(rows, matrix)
 
 
 def _project_rows(out_dtype: jnp.dtype, rows: jax.Array, matrix: Matrix) -> jax.Array:
@@ -66,7 +71,7 @@ def _project_rows(out_dtype: jnp.dtype, rows: jax.Array, matrix: Matrix) -> jax.
     if isinstance(matrix, Quantized):
         if count == 1:
             return row_products(matrix, rows).astype(out_dtype)[None]
-        matrix = dense(matrix, rows.dtype)
+        matrix = widened_for(rows, matrix)
     if cpu_products.supports(rows, matrix):
         return cpu_products.project(rows, matrix).astype(out_dtype)
     if count == 1 and rows.dtype.itemsize == 2 and on_cpu():
@@ -76,6 +81,13 @@ def _project_rows(out_dtype: jnp.dtype, rows: jax.Array, matrix: Matrix) -> jax.
         # Rows that do not start at multiples of 16 bytes rule out the fast matmuls, which costs more than a copy.
         rows, matrix = (jnp.pad(operand, ((0, 0), (0, spare))) for operand in (rows, matrix))
     return contract("ri,oi->ro", rows, matrix, out_dtype)[:count]
+
+
+def widened_for(x: jax.Array, matrix: Matrix) -> jax.Array:
+    """The matrix in the type of activations `x`."""
+    if weight_runs.can_widen(x, matrix):
+        return in_place_of(dense, weight_runs.widened)(matrix)
+    return dense(matrix, x.dtype)
 
 
 def project_on_mesh(x: jax.Array, matrix: Matrix | Stacked, out_dtype: DTypeLike | None = None) -> jax.Array:

@@ -47,35 +47,35 @@ class Packed(WeightFormat):
     factor_type: Any = jnp.int8
 
     def row_layout(self, columns: int, group: int | None) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
-        count, size = self._runs(columns, group)
-        values = count * (size * self.bits // 8 + len(self._byte_terms))
+        count, size = self.runs(columns, group)
+        values = count * (size * self.bits // 8 + len(self.byte_terms))
         scales = math.ceil(columns / (group or columns)), *([2] if self.has_minimums else [])
         return jax.ShapeDtypeStruct((values,), jnp.uint8), jax.ShapeDtypeStruct(scales, self.scale_type)
 
     def pack(self, terms: Terms, group: int | None) -> tuple[Any, Any]:
         """The values and scales, in NumPy if the terms are."""
         xp, (*rows, columns) = terms.codes.__array_namespace__(), terms.codes.shape
-        count, size = self._runs(columns, group)
+        count, size = self.runs(columns, group)
         codes = xp.pad(terms.codes, [(0, 0)] * len(rows) + [(0, count * size - columns)]).astype(np.uint8)
         parts: list[Any] = []
-        for width in _PLANES[self.bits]:
+        for width in self.planes:
             fields = (codes & (2**width - 1)).reshape(*rows, count, 8 // width, -1)
             parts.append(sum(fields[..., place, :] << place * width for place in range(8 // width)))
             codes = codes >> width
-        parts += [getattr(terms, name).astype(kind).view(np.uint8) for name, kind in self._byte_terms.items()]
+        parts += [getattr(terms, name).astype(kind).view(np.uint8) for name, kind in self.byte_terms.items()]
         scales = xp.stack([terms.scales, terms.minimums], axis=-1) if self.has_minimums else terms.scales
         return xp.concatenate([part.reshape(*rows, -1) for part in parts], axis=-1), scales.astype(self.scale_type)
 
     def widen(self, matrix: Quantized) -> jax.Array:
         rows, group = matrix.shape[:-1], matrix.format.group
-        count, size = self._runs(matrix.columns, group)
-        widths = _PLANES[self.bits]
-        sizes = [count * size * width // 8 for width in widths] + [count] * len(self._byte_terms)
+        count, size = self.runs(matrix.columns, group)
+        widths = self.planes
+        sizes = [count * size * width // 8 for width in widths] + [count] * len(self.byte_terms)
         parts = [part.reshape(*rows, count, -1) for part in jnp.split(matrix.values, np.cumsum(sizes)[:-1], axis=-1)]
         codes = sum(_fields(parts[index], width) << sum(widths[:index]) for index, width in enumerate(widths))
         small = {
             name: lax.bitcast_convert_type(part, kind).astype(jnp.float32)
-            for (name, kind), part in zip(self._byte_terms.items(), parts[len(widths) :], strict=True)
+            for (name, kind), part in zip(self.byte_terms.items(), parts[len(widths) :], strict=True)
         }
         floats = matrix.scales.astype(jnp.float32).reshape(*rows, -1, 1 + self.has_minimums)
         floats = jnp.repeat(floats, group // size if group else count, axis=-2)[..., :count, :]
@@ -85,13 +85,18 @@ class Packed(WeightFormat):
             wide += floats[..., 1:] * small.get("minimum_factors", 1)
         return wide.reshape(*rows, -1)
 
-    def _runs(self, columns: int, group: int | None) -> tuple[int, int]:
+    def runs(self, columns: int, group: int | None) -> tuple[int, int]:
         """How many a row has, and their length. A kind with no factors has one in each group."""
         size = self.run or group or columns + -columns % 8
         return math.ceil(columns / size), size
 
     @property
-    def _byte_terms(self) -> dict[str, Any]:
+    def planes(self) -> tuple[int, ...]:
+        """The bits of a code in each, from the lowest."""
+        return _PLANES[self.bits]
+
+    @property
+    def byte_terms(self) -> dict[str, Any]:
         factors = ("factors", "minimum_factors")[: 1 + self.has_minimums] if self.run else ()
         return dict.fromkeys(factors, self.factor_type) | ({"zeros": jnp.uint8} if self.zero is None else {})
 

@@ -19,12 +19,14 @@ _KEYS, _HEADS = 16, 8
 _WARPS = 8
 _MULTIPROCESSORS, _MOST_SPLITS = 132, 64
 _HIDDEN = -1e30
+# Of a head, and of the part of its values for which one block has registers.
+_VALUE_WIDTHS = {64: 64, 128: 128, 256: 256, 512: 128}
 
 
 def supports(queries: jax.Array, values: jax.Array) -> bool:
     """Inside one device's share."""
     dim = queries.shape[-1]
-    return kernel.available(queries) and queries.shape[1] == 1 and dim == values.shape[-1] and dim in (64, 128, 256)
+    return kernel.available(queries) and queries.shape[1] == 1 and dim == values.shape[-1] and dim in _VALUE_WIDTHS
 
 
 @functools.partial(jax.jit, static_argnames=("window", "scale"))
@@ -41,15 +43,17 @@ def attend(
     """As `zoo.layers.attend.attend`. A row that sees no key gives zeros."""
     (batch, _, heads, dim), (capacity, kv_heads) = queries.shape, keys.shape[1:3]
     group = heads // kv_heads
-    teams = math.ceil(group / _HEADS)
-    lots = batch * kv_heads * teams
+    teams, width = math.ceil(group / _HEADS), _VALUE_WIDTHS[dim]
+    parts = dim // width
+    lots = batch * kv_heads * teams * parts
     splits = max(
         min(_MULTIPROCESSORS // lots, _MOST_SPLITS, math.ceil(min(capacity, window or capacity) / (_KEYS * _WARPS))), 1
     )
 
     def attention_step(thread: Thread, inputs: Any, _: Any, results: Any, shared: Any) -> None:
         queries, keys, values, key_counts, query_starts = inputs
-        split, lot = thread.block % splits, thread.block // splits
+        first_column, rest = thread.block % parts * width, thread.block // parts
+        split, lot = rest % splits, rest // splits
         row, kv_head, team = lot // (teams * kv_heads), lot // teams % kv_heads, lot % teams
         first, end = 0, thread.least(key_counts[row].get(), capacity)
         if query_starts is not None:
@@ -63,21 +67,22 @@ def attend(
         def cached(cache: Place, key: Any) -> Place:
             return cache[row, thread.least(key, end - 1), kv_head]
 
-        sums = _warp_sums(thread, query, keys, values, cached, own, stride, turns, end, scale)
+        sums = _warp_sums(thread, query, keys, values + first_column, cached, own, stride, turns, end, scale)
         _share_sums(thread, sums, shared)
         thread.barrier()
         peaks, totals, mixed = shared
-        for start in range(0, _HEADS * dim, _WARPS * WARP * 4):
-            index = thread.least(start + thread.index * 4, _HEADS * dim - 4)
-            head, column = index // dim, index % dim
+        for start in range(0, _HEADS * width, _WARPS * WARP * 4):
+            index = thread.least(start + thread.index * 4, _HEADS * width - 4)
+            head, column = index // width, index % width
             peak, total, merged = _merged(
                 thread,
                 [peaks[warp, head].get() for warp in range(_WARPS)],
                 [totals[warp, head].get() for warp in range(_WARPS)],
                 [mixed[warp, head, column].load(4) for warp in range(_WARPS)],
             )
-            wanted = (start + thread.index * 4 < _HEADS * dim) & (team * _HEADS + head < group)
+            wanted = (start + thread.index * 4 < _HEADS * width) & (team * _HEADS + head < group)
             at = row, split, kv_head * group + team * _HEADS + head
+            column += first_column
             results[2][(*at, column)].store(merged if splits > 1 else _divided(thread, merged, total), wanted)
             results[0][at].store([peak], wanted & (column == 0))
             results[1][at].store([total], wanted & (column == 0))
@@ -91,7 +96,7 @@ def attend(
         warps=_WARPS,
         inputs=(queries, keys, values, key_counts.astype(jnp.int32), jax.tree.map(jnp.int32, query_starts)),
         outputs=[*[floats(batch, splits, heads)] * 2, floats(batch, splits, heads, dim) if splits > 1 else queries],
-        shared=[floats(_WARPS, _HEADS), floats(_WARPS, _HEADS), floats(_WARPS, _HEADS, dim + 4)],
+        shared=[floats(_WARPS, _HEADS), floats(_WARPS, _HEADS), floats(_WARPS, _HEADS, width + 4)],
     )
     return _merge_splits(found, queries) if splits > 1 else found[2]
 
@@ -111,8 +116,8 @@ def _warp_sums(
     """A running softmax. Lane 4 g + t has head g's peak and a part of its total, and sums for heads 2t and 2t + 1."""
     eighth, quarter, dim, dtype = thread.lane // 4, thread.lane % 4, query.shape[0], query.dtype
 
-    def pairs(place: Place, stride: int) -> list[Any]:
-        return [word for start in range(0, dim, stride) for word in (place + start).words(once=True)]
+    def pairs(place: Place, stride: int, count: int = dim) -> list[Any]:
+        return [word for start in range(0, count, stride) for word in (place + start).words(once=True)]
 
     asked = pairs(query + quarter * 8, 32)
 
@@ -121,7 +126,7 @@ def _warp_sums(
         start = first + index * stride
         own = [start + 2 * quarter + offset for offset in (0, 1, 8, 9)]
         key_pairs = [pairs(cached(keys, start + eighth + half) + quarter * 8, 32) for half in (0, 8)]
-        value_pairs = [pairs(cached(values, key) + eighth * 8, 64) for key in own]
+        value_pairs = [pairs(cached(values, key) + eighth * 8, 64, _VALUE_WIDTHS[dim]) for key in own]
         scores = []
         for key in key_pairs:
             found = [0.0] * 4
@@ -141,7 +146,7 @@ def _warp_sums(
 
         return new_peak, total * kept + added(weights), list(map(accumulated, mixed, *value_pairs))
 
-    return thread.loop(turns, turn, (_HIDDEN, 0.0, [[0.0] * 4] * (dim // 16)))
+    return thread.loop(turns, turn, (_HIDDEN, 0.0, [[0.0] * 4] * (_VALUE_WIDTHS[dim] // 16)))
 
 
 def _share_sums(thread: Thread, sums: Any, shared: Any) -> None:

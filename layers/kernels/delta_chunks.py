@@ -1,4 +1,4 @@
-"""The chunked delta rule on Hopper, for one decay a head.
+"""The chunked delta rule on Hopper, for one decay a head or one for each key channel.
 
 One kernel solves all chunks' inner dependencies side by side. A second carries the state through the chunks, in
 registers. Both read the tokens where they lie, so nothing is transposed or repeated.
@@ -15,12 +15,15 @@ from zoo.layers.kernels.mosaic import product
 
 _CHUNK = 64
 _VALUE_BLOCK = 64
+_SQUARE, _LEVELS = (_CHUNK, _CHUNK), _CHUNK.bit_length() - 1
+# Nothing is left after it, and unlike -inf it can be multiplied by 0.
+_LEAST_LOG_DECAY = -1e4
 
 
 def supports(keys: jax.Array, values: jax.Array, log_decay: jax.Array) -> bool:
     return (
         mosaic.available(values.dtype)
-        and log_decay.ndim == 3
+        and (log_decay.ndim == 3 or log_decay.shape == keys.shape)
         and keys.shape[-1] in (64, 128)
         and values.shape[-1] % _VALUE_BLOCK == 0
     )
@@ -35,14 +38,22 @@ def chunked_delta_rule(
     def padded(x: jax.Array) -> jax.Array:
         return jnp.pad(x.reshape(batch, length, -1), ((0, 0), (0, -length % _CHUNK), (0, 0)))
 
-    log_decay, beta = (padded(x).swapaxes(1, 2).reshape(batch, heads, -1, _CHUNK) for x in (log_decay, beta))
-    # Summed apart for the same reason as in the plain version.
-    whole, rest = (jnp.cumsum(part, axis=-1) for part in (jnp.round(log_decay), log_decay - jnp.round(log_decay)))
-    from_start, to_end = jnp.exp(whole + rest), jnp.exp((whole[..., -1:] - whole) + (rest[..., -1:] - rest))
-    key_dim = keys.shape[-1]
+    def by_chunk(x: jax.Array) -> jax.Array:
+        return padded(x).swapaxes(1, 2).reshape(batch, heads, -1, _CHUNK)
+
+    key_dim, beta = keys.shape[-1], by_chunk(beta)
     queries, keys, flat_values = (padded(x.astype(values.dtype)) for x in (queries, keys, values))
-    solve, read = _solve_chunks(queries, keys, key_dim, whole, rest, beta)
-    outputs, state = _scan_chunks(queries, keys, flat_values, solve, read, from_start, to_end, state)
+    if log_decay.ndim == 3:
+        log_decay = by_chunk(log_decay)
+        # Summed apart for the same reason as in the plain version.
+        whole, rest = (jnp.cumsum(part, axis=-1) for part in (jnp.round(log_decay), log_decay - jnp.round(log_decay)))
+        decays = jnp.exp(whole + rest), jnp.exp((whole[..., -1:] - whole) + (rest[..., -1:] - rest))
+        solve, read = _solve_chunks(queries, keys, key_dim, whole, rest, beta)
+    else:
+        log_decay = padded(log_decay)
+        solve, read, queries, keys, write_keys = _solve_by_channel(queries, keys, log_decay, beta)
+        decays = write_keys, jnp.exp(log_decay.reshape(batch, -1, _CHUNK, heads, key_dim).sum(axis=2)).swapaxes(1, 2)
+    outputs, state = _scan_chunks(queries, keys, flat_values, solve, read, decays, state)
     return outputs[:, :length].reshape(values.shape), state
 
 
@@ -55,7 +66,7 @@ def _solve_chunks(queries: jax.Array, keys: jax.Array, key_dim: int, *per_token:
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     batch, heads, count, _ = per_token[0].shape
-    dtype, group, square = keys.dtype, heads * key_dim // keys.shape[-1], (_CHUNK, _CHUNK)
+    dtype, group = keys.dtype, heads * key_dim // keys.shape[-1]
 
     def body(*refs: Any) -> None:
         inputs, outputs, buffers, scratch, arrived = refs[:5], refs[5:7], refs[7], refs[8], refs[9]
@@ -71,24 +82,12 @@ def _solve_chunks(queries: jax.Array, keys: jax.Array, key_dim: int, *per_token:
         # Each vector is fetched twice, because Mosaic finds no layout for one buffer read along both axes.
         by_row, by_column = vectors[:3], vectors[3:]
 
-        later, earlier = (plgpu.broadcasted_iota(jnp.int32, square, axis, layout=plgpu.Layout.WGMMA) for axis in (0, 1))
-        between = sum(_spread(by_row[part], 0, square) - _spread(by_column[part], 1, square) for part in (0, 1))
+        later, earlier = _pairs_of_tokens()
+        between = sum(_spread(by_row[part], 0, _SQUARE) - _spread(by_column[part], 1, _SQUARE) for part in (0, 1))
         decay = jnp.where(later >= earlier, jnp.exp(jnp.minimum(between, 0.0)), 0.0)
         read_buffer[...] = (product(queries, keys.transpose((1, 0))) * decay).astype(dtype)
-        overlap = product(keys, keys.transpose((1, 0))) * decay * _spread(by_row[2], 0, square)
-
-        def joining(level: int) -> jax.Array:
-            return jnp.where((later > earlier) & ((later ^ earlier) >> level == 1), overlap, 0.0)
-
-        # The plain version's inversion. Entries are at most about 1, so float16 holds them as precisely as TF32.
-        inverse = jnp.where(later == earlier, 1.0, -joining(0))
-        for level in range(1, _CHUNK.bit_length() - 1):
-            # Buffers alternate, because a slower warp may still be reading the last level's.
-            joined, known = scratch[level % 2]
-            joined[...], known[...] = joining(level).astype(jnp.float16), inverse.astype(jnp.float16)
-            plgpu.commit_smem()
-            inverse -= product(product(known, joined).astype(jnp.float16), known)
-        solve_buffer[...] = (inverse * _spread(by_column[2], 1, square)).astype(dtype)
+        overlap = product(keys, keys.transpose((1, 0))) * decay * _spread(by_row[2], 0, _SQUARE)
+        solve_buffer[...] = (_inverted(overlap, scratch) * _spread(by_column[2], 1, _SQUARE)).astype(dtype)
         plgpu.commit_smem()
         for buffer, output in zip((solve_buffer, read_buffer), outputs, strict=True):
             plgpu.copy_smem_to_gmem(buffer, output.at[row, head, tokens])
@@ -101,11 +100,115 @@ def _solve_chunks(queries: jax.Array, keys: jax.Array, key_dim: int, *per_token:
         scratch_types=[
             [plgpu.SMEM((_CHUNK, key_dim), dtype)] * 2
             + [plgpu.SMEM((_CHUNK,), jnp.float32)] * 6
-            + [plgpu.SMEM(square, dtype)] * 2,
-            [[plgpu.SMEM(square, jnp.float16)] * 2] * 2,
+            + [plgpu.SMEM(_SQUARE, dtype)] * 2,
+            [[plgpu.SMEM(_SQUARE, jnp.float16)] * 2] * 2,
             plgpu.Barrier(num_arrivals=8),
         ],
     )(queries, keys, *per_token)
+
+
+def _solve_by_channel(queries: jax.Array, keys: jax.Array, log_decay: jax.Array, beta: jax.Array) -> list[jax.Array]:
+    """As `_solve_chunks`, in the way of `decayed_overlaps`, for a log-decay that is laid out as the keys are.
+
+    Then come, laid out likewise, the queries and keys decayed from the chunk's start, and the keys decayed to its end.
+    """
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    batch, heads, count, _ = beta.shape
+    dtype, tile = keys.dtype, (_CHUNK, keys.shape[-1] // heads)
+
+    def body(*refs: Any) -> None:
+        inputs, outputs, (buffers, halves, near, results, scratch, arrived) = refs[:4], refs[4:9], refs[9:]
+        row, head, chunk = map(lax.axis_index, ("row", "head", "chunk"))
+        own = row, pl.ds(chunk * _CHUNK, _CHUNK), pl.ds(head * tile[1], tile[1])
+        sources = [ref.at[own] for ref in inputs[:3]] + [inputs[3].at[row, head, chunk]] * 2
+        for source, buffer in zip(sources, buffers, strict=True):
+            plgpu.copy_gmem_to_smem(source, buffer, arrived)
+        plgpu.barrier_wait(arrived)
+        queries, keys, log_decay, beta_by_row, beta_by_column = buffers
+        # The tensor core sums the logarithms, each as two bfloat16 numbers. All have one sign, so nothing cancels.
+        logs = jnp.maximum(plgpu.layout_cast(log_decay[...], plgpu.Layout.WGMMA), _LEAST_LOG_DECAY)
+        halves[0][...] = high = logs.astype(jnp.bfloat16)
+        halves[1][...] = (logs - high.astype(jnp.float32)).astype(jnp.bfloat16)
+        plgpu.commit_smem()
+        later, earlier = _pairs_of_tokens()
+
+        def decayed(over: jax.Array, *buffers: Any) -> list[jax.Array]:
+            """Row i of each, after the decay of the tokens that row i of `over` marks."""
+            marks = jnp.where(over, 1.0, 0.0).astype(jnp.bfloat16)
+            left = jnp.exp(product(marks, halves[1], product(marks, halves[0])))
+            return [(buffer[...].astype(jnp.float32) * left).astype(dtype) for buffer in buffers]
+
+        read = jnp.where(later == earlier, product(queries, keys.transpose((1, 0))), 0.0)
+        overlap = plgpu.layout_cast(jnp.zeros(_SQUARE, jnp.float32), plgpu.Layout.WGMMA)
+        for level in range(_LEVELS):
+            in_second_run = (later >> level) & 1 == 1
+            to_boundary = ((later ^ earlier) >> level == 0) & ((earlier > later) ^ in_second_run)
+            near_queries, near_keys = decayed(to_boundary, queries, keys)
+            # Buffers alternate, as in `_inverted`.
+            near[level % 2][...] = near_keys
+            plgpu.commit_smem()
+            transposed = near[level % 2].transpose((1, 0))
+            read = jnp.where(_across(level), product(near_queries, transposed), read)
+            overlap = jnp.where(_across(level), product(near_keys, transposed), overlap)
+        solve = _inverted(overlap * _spread(beta_by_row, 0, _SQUARE), scratch) * _spread(beta_by_column, 1, _SQUARE)
+        results = *results[:2], *near, results[2]
+        results[0][...], results[1][...] = solve.astype(dtype), read.astype(dtype)
+        results[2][...], results[3][...] = decayed(earlier <= later, queries, keys)
+        (results[4][...],) = decayed(earlier > later, keys)
+        plgpu.commit_smem()
+        for index, (buffer, output) in enumerate(zip(results, outputs, strict=True)):
+            plgpu.copy_smem_to_gmem(buffer, output.at[(row, head, own[1]) if index < 2 else own])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    by_pair = jax.ShapeDtypeStruct((batch, heads, count * _CHUNK, _CHUNK), dtype)
+    by_key = [plgpu.SMEM(tile, dtype)]
+    return mosaic.launch(
+        body,
+        [by_pair] * 2 + [jax.ShapeDtypeStruct(keys.shape, dtype)] * 3,
+        {"row": batch, "head": heads, "chunk": count},
+        approximate=True,
+        scratch_types=[
+            by_key * 2 + [plgpu.SMEM(tile, jnp.float32)] + [plgpu.SMEM((_CHUNK,), jnp.float32)] * 2,
+            [plgpu.SMEM(tile, jnp.bfloat16)] * 2,
+            by_key * 2,
+            [plgpu.SMEM(_SQUARE, dtype)] * 2 + by_key,
+            [[plgpu.SMEM(_SQUARE, jnp.float16)] * 2] * 2,
+            plgpu.Barrier(num_arrivals=5),
+        ],
+    )(queries, keys, log_decay, beta)
+
+
+def _pairs_of_tokens() -> tuple[jax.Array, ...]:
+    """The row and the column of each entry of a chunk's square."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    return tuple(plgpu.broadcasted_iota(jnp.int32, _SQUARE, axis, layout=plgpu.Layout.WGMMA) for axis in (0, 1))
+
+
+def _across(level: int) -> jax.Array:
+    """The entries below the diagonal that join two neighbouring runs of 2**level tokens."""
+    later, earlier = _pairs_of_tokens()
+    return (later > earlier) & ((later ^ earlier) >> level == 1)
+
+
+def _inverted(overlap: jax.Array, scratch: Any) -> jax.Array:
+    """The plain version's inversion. Entries are at most about 1, so float16 holds them as precisely as TF32."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    later, earlier = _pairs_of_tokens()
+    inverse = jnp.where(later == earlier, 1.0, -jnp.where(_across(0), overlap, 0.0))
+    for level in range(1, _LEVELS):
+        # Buffers alternate, because a slower warp may still be reading the last level's.
+        joined, known = scratch[level % 2]
+        joined[...], known[...] = (
+            jnp.where(_across(level), overlap, 0.0).astype(jnp.float16),
+            inverse.astype(jnp.float16),
+        )
+        plgpu.commit_smem()
+        inverse -= product(product(known, joined).astype(jnp.float16), known)
+    return inverse
 
 
 def _scan_chunks(
@@ -114,17 +217,20 @@ def _scan_chunks(
     values: jax.Array,
     solve: jax.Array,
     read: jax.Array,
-    from_start: jax.Array,
-    to_end: jax.Array,
+    decays: tuple[jax.Array, jax.Array],
     state: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """One block serves 64 value channels of one head. Outputs are laid out as the values are."""
+    """One block serves 64 value channels of one head. Outputs are laid out as the values are.
+
+    `decays` [batch, heads, chunks, chunk] are from the chunk's start and to its end. If queries and keys have been
+    decayed by channel, they are the keys to write with, and each chunk's whole decay [batch, heads, chunks, key dim].
+    """
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     batch, heads, key_dim, value_dim = state.shape
     dtype, group, blocks = values.dtype, heads * key_dim // keys.shape[-1], value_dim // _VALUE_BLOCK
-    tile = (_CHUNK, _VALUE_BLOCK)
+    tile, by_channel = (_CHUNK, _VALUE_BLOCK), decays[0].ndim == 3
 
     def body(*refs: Any) -> None:
         *streams, chunk_decay, first_state, outputs, last_state = refs[:-4]
@@ -138,19 +244,21 @@ def _scan_chunks(
             return plgpu.layout_cast(buffer[...], plgpu.Layout.WGMMA)
 
         def step(index: Any, *buffers: Any) -> jax.Array:
-            queries, keys, values, solve, read, from_start, to_end, output, state = buffers
+            queries, keys, values, solve, read, *decays, output, state = buffers
             state_buffer[...] = state.astype(dtype)
             plgpu.commit_smem()
-            remaining = _spread(from_start, 0, tile)
-            error_buffer[...] = (values[...].astype(jnp.float32) - remaining * product(keys, state_buffer)).astype(
-                dtype
-            )
+            remaining = 1.0 if by_channel else _spread(decays[0], 0, tile)
+            errors = values[...].astype(jnp.float32) - remaining * product(keys, state_buffer)
+            error_buffer[...] = errors.astype(dtype)
             plgpu.commit_smem()
             updates = product(solve, error_buffer)
             update_buffer[...] = updates.astype(dtype)
-            written_buffer[...] = (updates * _spread(to_end, 0, tile)).astype(dtype)
+            if not by_channel:
+                written_buffer[...] = (updates * _spread(decays[1], 0, tile)).astype(dtype)
             plgpu.commit_smem()
             output[...] = (remaining * product(queries, state_buffer) + product(read, update_buffer)).astype(dtype)
+            if by_channel:
+                return state * _spread(decays[1], 0, state.shape) + product(decays[0].transpose((1, 0)), update_buffer)
             return state * chunk_decay[row, head, index[0]] + product(keys.transpose((1, 0)), written_buffer)
 
         state = pl.run_scoped(fetch_state, plgpu.SMEM((key_dim, _VALUE_BLOCK), jnp.float32), plgpu.Barrier())
@@ -158,15 +266,19 @@ def _scan_chunks(
         by_key = plgpu.BlockSpec((_CHUNK, key_dim), lambda chunk: (chunk, lax.div(head, group)))
         by_value = plgpu.BlockSpec(tile, lambda chunk: (chunk, head * blocks + block))
         by_pair = plgpu.BlockSpec((_CHUNK, _CHUNK), lambda chunk: (chunk, 0))
-        by_token = plgpu.BlockSpec((_CHUNK,), lambda chunk: (chunk,))
+        vector = plgpu.BlockSpec((key_dim if by_channel else _CHUNK,), lambda chunk: (chunk,))
+        all_heads = True, True, True, False, False, by_channel, False
         last_state[row, head, :, columns] = plgpu.emit_pipeline(
             step,
             grid=(values.shape[1] // _CHUNK,),
-            in_specs=[by_key, by_key, by_value, by_pair, by_pair, by_token, by_token],
+            in_specs=[by_key, by_key, by_value, by_pair, by_pair, by_key if by_channel else vector, vector],
             out_specs=[by_value],
             max_concurrent_steps=2,
             init_carry=state,
-        )(*(ref.at[row] for ref in streams[:3]), *(ref.at[row, head] for ref in streams[3:]), outputs.at[row])
+        )(
+            *(ref.at[row] if whole else ref.at[row, head] for ref, whole in zip(streams, all_heads, strict=True)),
+            outputs.at[row],
+        )
 
     return mosaic.launch(
         body,
@@ -175,8 +287,8 @@ def _scan_chunks(
         scratch_types=[plgpu.SMEM((height, _VALUE_BLOCK), dtype) for height in (key_dim, _CHUNK, _CHUNK, _CHUNK)],
     )(
         *(queries, keys, values, solve, read),
-        *(decay.reshape(batch, heads, -1) for decay in (from_start, to_end)),
-        from_start[..., -1],
+        *(decay if decay.ndim == 3 else decay.reshape(batch, heads, -1) for decay in decays),
+        decays[by_channel][..., -1],
         state,
     )
 

@@ -31,8 +31,7 @@ def supports(config: DeltaNetConfig, projected: jax.Array, state: Any) -> bool:
     return (
         kernel.available(projected, state)
         and config.key_dim == config.value_dim == DIM
-        # Keeps each row of the projection aligned to four elements.
-        and config.value_heads % 2 == 0
+        and projected.shape[-1] % COLUMNS == 0
     )
 
 

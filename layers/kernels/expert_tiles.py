@@ -20,9 +20,13 @@ _BLOCK_ROWS, _STAGES = 128, 3
 
 
 def supports(x: jax.Array, gate_up: Matrix, down: Matrix) -> bool:
-    _, width, inner = down.shape
     plain = all(isinstance(bank, jax.Array) and bank.dtype == x.dtype for bank in (gate_up, down))
-    return mosaic.available(x.dtype) and plain and width % 128 == 0 and inner % 128 == 0
+    return mosaic.available(x.dtype) and plain and fits(down)
+
+
+def fits(down: Matrix) -> bool:
+    _, width, inner = down.shape
+    return width % _BLOCK_ROWS == 0 and inner % _DEPTH == 0
 
 
 def run(x: jax.Array, tiling: Any, gate_up: jax.Array, down: jax.Array, gating: Gating = SWIGLU) -> jax.Array:

@@ -17,8 +17,7 @@ from zoo.configs.decoder import SWIGLU, Gating
 from zoo.layers.gating import activated
 from zoo.layers.kernels.threads import kernel
 from zoo.layers.kernels.threads.kernel import WARP, Place, Thread, added
-from zoo.layers.kernels.weight_runs import Row, readable, run_columns
-from zoo.layers.quantized import Quantized
+from zoo.layers.kernels.weight_runs import Row, place_in, readable, run_columns
 
 # The tensor core takes 16 rows and 8 tokens, and four lanes share a row.
 _ROWS, _TOKENS, _LANES = 16, 8, 4
@@ -65,10 +64,7 @@ class _Share(NamedTuple):
 
 def supports(x: jax.Array, *matrices: Any) -> bool:
     return kernel.available(x, matrices) and all(
-        isinstance(matrix, jax.Array | Quantized)
-        and matrix.dtype == x.dtype
-        and readable(matrix)
-        and matrix.shape[-1] % (_LANES * run_columns(matrix)) == 0
+        readable(matrix) and matrix.dtype == x.dtype and matrix.shape[-1] % (_LANES * run_columns(matrix)) == 0
         for matrix in matrices
     )
 
@@ -211,10 +207,7 @@ def _warp_totals(thread: Thread, matrix: Any, rows: list[Row], tokens: list[Plac
         step = thread.warp * steps + index * depth
         run = thread.least(step, all_steps - depth) * _LANES + thread.lane % _LANES
         fetched = [[row.fetch(run, further * _LANES) for row in rows] for further in range(depth)]
-        inputs = [
-            [_pairs(token + run * columns + further * _LANES * columns, columns) for token in tokens]
-            for further in range(depth)
-        ]
+        inputs = [[_pairs(matrix, token, run, further * _LANES) for token in tokens] for further in range(depth)]
         if all_steps % warps:
             inputs = jax.tree.map(lambda pair: thread.where(step < all_steps, pair, 0), inputs)
         totals = [list(of_tile) for of_tile in totals]
@@ -229,8 +222,10 @@ def _warp_totals(thread: Thread, matrix: Any, rows: list[Row], tokens: list[Plac
     return thread.loop(steps // depth, several_steps, [[[0.0] * 4] * len(tokens)] * (len(rows) // 2))
 
 
-def _pairs(place: Place, columns: int) -> list[Any]:
-    return [word for start in range(0, columns, 8) for word in (place + start).words()]
+def _pairs(matrix: Any, token: Place, run: Any, further: int) -> list[Any]:
+    """The token's numbers for run `run + further` of the matrix."""
+    places = (place_in(token, matrix, run, further, eight) for eight in range(run_columns(matrix) // 8))
+    return [word for place in places for word in place.words()]
 
 
 def _swiglu(thread: Thread, gate: Any, up: Any, gating: Gating) -> Any:

@@ -79,19 +79,16 @@ class GatedDeltaNet(Mixer, config=DeltaNetConfig, kind="delta_net"):
             state = self.empty_state(self.config, len(x), x.shape[1], x.dtype)
         projected = self.inputs(x)
         unwatched_step = x.shape[1] == 1 and not tap.watches("log_decay", "beta", "state")
-        if unwatched_step and self._suits_kernels(projected, state):
+        if unwatched_step and self._suits_kernel(projected, state):
             gated, state = in_place_of(GatedDeltaNet._mix, GatedDeltaNet._step)(self, projected, span, state)
         else:
             gated, state = self._mix(projected, span, state, tap)
         heads = tap("head_outputs", gated.reshape(*x.shape[:2], self.config.value_heads, -1))
         return self.out(heads.reshape(gated.shape)), state
 
-    def _suits_kernels(self, projected: jax.Array, state: RecurrentState) -> bool:
-        """They read the weights of the convolution and the norm, and so would pass over modules in their place."""
-        conv, norm = self.conv, self.norm
-        is_usual = type(conv) is ShortConv and conv.silu and conv.bias is None
-        is_usual = is_usual and type(norm) is RmsNorm and not norm.config.zero_centered
-        return is_usual and delta_step.supports(self.config, projected, state)
+    def _suits_kernel(self, projected: jax.Array, state: RecurrentState) -> bool:
+        plain_norm = type(self.norm) is RmsNorm and not self.norm.config.zero_centered
+        return _is_usual(self.conv) and plain_norm and delta_step.supports(self.config, projected, state)
 
     def _step(self, projected: jax.Array, span: Span, state: RecurrentState) -> tuple[jax.Array, RecurrentState]:
         weights = (one[...] for one in (self.conv.weight, self.log_rate, self.step_bias, self.norm.weight))
@@ -104,13 +101,10 @@ class GatedDeltaNet(Mixer, config=DeltaNetConfig, kind="delta_net"):
         """Everything between the two projections."""
         (batch, length, _), dtype = projected.shape, projected.dtype
         qkv, gates, beta, step = split_segments(projected, self.segments)
-        heads: Any = GatedDeltaNet._heads
-        if length > 1 and self._suits_kernels(projected, state):
-            heads = in_place_of(heads, GatedDeltaNet._heads_in_one_pass)
         valid = span.valid(length)[..., None]
         log_decay = -jnp.exp(self.log_rate[...]) * jax.nn.softplus(step.astype(jnp.float32) + self.step_bias[...])
         mixed, memory = tap.recurrence("state", delta_rule)(
-            *heads(self, projected, state.conv_tail),
+            *convolved_heads(self.config, self.conv, projected, state.conv_tail),
             jnp.where(valid, tap("log_decay", log_decay), 0),
             jnp.where(valid, tap("beta", rounded(jax.nn.sigmoid(beta.astype(jnp.float32)))), 0),
             state.memory,
@@ -119,15 +113,31 @@ class GatedDeltaNet(Mixer, config=DeltaNetConfig, kind="delta_net"):
         conv_tail = next_tail(qkv, state.conv_tail, span.counts)
         return rounded(gated.astype(dtype)), RecurrentState(conv_tail, rounded(memory))
 
-    def _heads(self, projected: jax.Array, tail: jax.Array) -> tuple[jax.Array, ...]:
-        """Queries, keys and values [batch, length, heads, dim]. A single step keeps the first two in float32."""
-        config, (batch, length, _), dtype = self.config, projected.shape, projected.dtype
-        key_width, key_type = config.key_heads * config.key_dim, jnp.float32 if length == 1 else dtype
-        convolved = self.conv(split_segments(projected, self.segments)[0], tail)
+
+def convolved_heads(config: DeltaNetConfig, conv: Any, projected: jax.Array, tail: jax.Array) -> tuple[jax.Array, ...]:
+    """Queries, keys and values [batch, length, heads, dim], from the leading channels of `projected`.
+
+    A single step keeps the first two in float32.
+    """
+    length, dtype = projected.shape[1], projected.dtype
+    key_width, key_type = config.key_heads * config.key_dim, jnp.float32 if length == 1 else dtype
+
+    def plain(conv: Any, projected: jax.Array, tail: jax.Array) -> tuple[jax.Array, ...]:
+        convolved = conv(projected[..., : config.conv_channels], tail)
         queries, keys, values = jnp.split(convolved, [key_width, 2 * key_width], axis=-1)
-        queries, keys = (l2_normalize(part.reshape(batch, length, config.key_heads, -1)) for part in (queries, keys))
-        values = values.reshape(batch, length, config.value_heads, -1)
+        queries, keys = (
+            l2_normalize(part.reshape(*projected.shape[:2], config.key_heads, -1)) for part in (queries, keys)
+        )
+        values = values.reshape(*projected.shape[:2], config.value_heads, -1)
         return (queries * config.key_dim**-0.5).astype(key_type), keys.astype(key_type), values.astype(dtype)
 
-    def _heads_in_one_pass(self, projected: jax.Array, tail: jax.Array) -> tuple[jax.Array, ...]:
-        return delta_inputs.heads(self.config, self.conv.weight[...], projected, tail)
+    def in_one_pass(conv: Any, projected: jax.Array, tail: jax.Array) -> tuple[jax.Array, ...]:
+        return delta_inputs.heads(config, conv.weight[...], projected, tail)
+
+    fast = length > 1 and _is_usual(conv) and delta_step.supports(config, projected, tail)
+    return (in_place_of(plain, in_one_pass) if fast else plain)(conv, projected, tail)
+
+
+def _is_usual(conv: Any) -> bool:
+    """A kernel reads the weight, and so would pass over a module in its place."""
+    return type(conv) is ShortConv and conv.silu and conv.bias is None

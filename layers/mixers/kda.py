@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from zoo.configs.decoder import KdaConfig, NormConfig
+from zoo.configs.decoder import DeltaNetConfig, KdaConfig, NormConfig
 from zoo.layers.linear import Linear, split_segments
-from zoo.layers.mixers.delta_net import DELTA_RULE_VALUES, RecurrentState
+from zoo.layers.mixers.delta_net import DELTA_RULE_VALUES, RecurrentState, convolved_heads
 from zoo.layers.mixers.delta_rule import delta_rule
 from zoo.layers.mixers.mixer import Mixer
 from zoo.layers.mixers.short_conv import ShortConv, next_tail
-from zoo.layers.norms import RmsNorm, l2_normalize
+from zoo.layers.norms import RmsNorm
 from zoo.layers.rounding import rounded
 from zoo.layers.span import Span
 from zoo.layers.taps import NO_TAP, Tap
@@ -58,18 +58,16 @@ class Kda(Mixer, config=KdaConfig, kind="kda"):
         by_head = (batch, length, config.heads, config.head_dim)
         if state is None:
             state = self.empty_state(config, batch, length, x.dtype)
-        *qkv, step, gates, beta = split_segments(self.inputs(x), self.segments)
-        joined = jnp.concatenate(qkv, axis=-1)
-        convolved, conv_tail = self.conv(joined, state.conv_tail), next_tail(joined, state.conv_tail, span.counts)
-        queries, keys, values = (part.reshape(by_head) for part in jnp.split(convolved, 3, axis=-1))
+        projected = self.inputs(x)
+        *qkv, step, gates, beta = split_segments(projected, self.segments)
+        conv_tail = next_tail(jnp.concatenate(qkv, axis=-1), state.conv_tail, span.counts)
+        as_delta_net = DeltaNetConfig(config.heads, config.heads, config.head_dim, config.head_dim, config.conv_kernel)
 
         valid = span.valid(length)[..., None]
         step = (step.astype(jnp.float32) + self.step_bias[...]).reshape(by_head)
         log_decay = config.min_log_decay * jax.nn.sigmoid(jnp.exp(self.log_rate[...])[:, None] * step)
         mixed, memory = tap.recurrence("state", delta_rule)(
-            l2_normalize(queries) * config.head_dim**-0.5,
-            l2_normalize(keys),
-            values.astype(x.dtype),
+            *convolved_heads(as_delta_net, self.conv, projected, state.conv_tail),
             jnp.where(valid[..., None], tap("log_decay", log_decay), 0),
             jnp.where(valid, tap("beta", rounded(jax.nn.sigmoid(beta.astype(jnp.float32)))), 0),
             state.memory,

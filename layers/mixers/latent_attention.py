@@ -10,7 +10,7 @@ from zoo.configs.decoder import LatentAttentionConfig, NormConfig
 from zoo.configs.rope import RopeConfig
 from zoo.layers.adapted import as_array
 from zoo.layers.attend import attend, score_bytes
-from zoo.layers.kernels import cudnn_attention
+from zoo.layers.kernels import causal_attention, cudnn_attention
 from zoo.layers.linear import Linear, contract, split_segments
 from zoo.layers.mixers.attention import HEAD_OUTPUTS
 from zoo.layers.mixers.mixer import Mixer
@@ -99,8 +99,9 @@ class LatentAttention(Mixer, config=LatentAttentionConfig, kind="latent_attentio
         keys, values = jnp.split(self.key_value(latents).reshape(*by_head, -1), [config.plain_dim], axis=-1)
         shared_keys = jnp.broadcast_to(shared_keys[:, :, None], (*by_head, config.rope_dim))
         queries, keys = jnp.concatenate([plain, turned], axis=-1), jnp.concatenate([keys, shared_keys], axis=-1)
-        if config.value_dim < config.key_dim and cudnn_attention.supports(queries, keys):
-            # The kernel takes only values that are as wide as the keys.
+        by_cudnn = cudnn_attention.supports(queries, keys) and not causal_attention.supports(queries, values)
+        if by_cudnn and config.value_dim < config.key_dim:
+            # It takes only values that are as wide as the keys.
             values = jnp.pad(values, ((0, 0), (0, 0), (0, 0), (0, config.key_dim - config.value_dim)))
         return self._attend(queries, keys, values, span)[..., : config.value_dim]
 

@@ -34,7 +34,7 @@ def expert_operands(tokens, favourites, dtype=jnp.bfloat16):
     rng = np.random.default_rng(0)
     ids = jnp.asarray(np.argsort(rng.random((tokens, favourites)), axis=1)[:, :3] + 2, jnp.int32)
     weights = jnp.asarray(rng.random((tokens, 3), np.float32))
-    banks = normal(2, 24, 768, 256, scale=1 / 16, dtype=dtype), normal(3, 24, 256, 384, scale=1 / 20, dtype=dtype)
+    banks = normal(2, 24, 640, 256, scale=1 / 16, dtype=dtype), normal(3, 24, 256, 320, scale=1 / 20, dtype=dtype)
     return normal(1, tokens, 256, dtype=dtype), ids, weights, *banks
 
 
@@ -60,10 +60,13 @@ def test_expert_gradients():
 
 
 @pytest.mark.parametrize("case", ["ordinary", "fast decay", "one key"])
-def test_delta_rule(case):
-    batch, length, heads = 2, 333, 4
-    queries, keys = (l2_normalize(normal(seed, batch, length, 2, 128)).astype(jnp.bfloat16) for seed in (0, 1))
-    log_decay = -jnp.exp(normal(3, batch, length, heads, dtype=jnp.float32) - 4)
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_delta_rule(case, by_channel):
+    batch, length, heads, key_heads = 2, 333, 4, 4 if by_channel else 2
+    queries, keys = (l2_normalize(normal(seed, batch, length, key_heads, 128)).astype(jnp.bfloat16) for seed in (0, 1))
+    log_decay = -jnp.exp(
+        normal(3, batch, length, heads, *[128] * by_channel, scale=1 + by_channel, dtype=jnp.float32) - 4
+    )
     beta = jax.nn.sigmoid(normal(4, batch, length, heads, dtype=jnp.float32))
     if case == "fast decay":
         log_decay = jnp.full_like(log_decay, -30)
@@ -84,12 +87,15 @@ def test_delta_rule(case):
         ("mosaic", 64, True, None),
         ("mosaic", 128, True, 50),
         ("mosaic", 256, True, None),
+        ("mosaic", (192, 128), True, None),
+        ("mosaic", 512, True, None),
     ],
 )
 def test_attention(kernel, dim, causal, window):
     if cuda_generation() < 8:
         pytest.skip("cuDNN has no kernel for this card")
-    operands = [normal(0, 2, 96, 6, dim), normal(1, 2, 256, 2, dim), normal(2, 2, 256, 2, dim), jnp.array([96, 227])]
+    dim, width = np.broadcast_to(dim, 2)
+    operands = [normal(0, 2, 96, 6, dim), normal(1, 2, 256, 2, dim), normal(2, 2, 256, 2, width), jnp.array([96, 227])]
     operands += [jnp.array([0, 131])] if causal else []
     function = functools.partial(attend, window=window)
     assert_close(run_kernel(function, kernel, *operands), jax.jit(function)(*widened(operands)), ROUNDING)

@@ -3,6 +3,7 @@
 Without a Hopper card these tests still run: each kernel is lowered for CUDA, and its source is run by an emulator.
 """
 
+import dataclasses
 import functools
 
 import jax
@@ -18,13 +19,15 @@ from zoo.configs.decoder import DeltaNetConfig, Gating, MlpConfig, MoeConfig, No
 from zoo.configs.quantization import INT4, INT8, Format
 from zoo.layers.attend import attend
 from zoo.layers.experts import NO_EXPERT, apply_experts
+from zoo.layers.fitted import mixed_format
 from zoo.layers.kernels.dispatch import cuda_generation, tracing_for
 from zoo.layers.kernels.threads import machine
-from zoo.layers.linear import project
+from zoo.layers.linear import project, widened_for
 from zoo.layers.mixers.delta_net import GatedDeltaNet, RecurrentState
+from zoo.layers.mlp import GatedMlp
 from zoo.layers.moe import MixtureOfExperts
 from zoo.layers.norms import RmsNorm
-from zoo.layers.quantized import Quantized, quantize
+from zoo.layers.quantized import Quantized, dense, layout, quantize
 from zoo.layers.router import Router, Routing
 from zoo.layers.span import Span
 from zoo.layers.taps import Tap
@@ -60,8 +63,17 @@ def matrix_in(kind, seed, *shape):
         scales = jnp.abs(normal(seed + 1, *shape[:-1], -(-shape[-1] // 128), scale=1e-3, dtype=jnp.float32))
         values = normal(seed, *shape, scale=40, dtype=jnp.float8_e4m3fn)
         return Quantized(values, scales, Format("fp8", 128), shape[-1], jnp.dtype(jnp.bfloat16))
+    if isinstance(kind, Format):
+        return random_packed(kind, seed, shape)
     matrix = normal(seed, *shape, scale=shape[-1] ** -0.5)
     return matrix if kind == "bfloat16" else quantize(matrix, {"int8": INT8, "int4": INT4}[kind], jnp.bfloat16)
+
+
+def random_packed(format, seed, shape):
+    empty = layout(shape, format, jnp.bfloat16)
+    values = jnp.asarray(np.random.default_rng(seed).integers(0, 256, empty.values.shape, np.uint8))
+    scales = normal(seed + 1, *empty.scales.shape, scale=1e-4, dtype=empty.scales.dtype)
+    return dataclasses.replace(empty, values=values, scales=scales)
 
 
 def routing_among(favourites, tokens, k):
@@ -80,6 +92,8 @@ def routing_among(favourites, tokens, k):
         ("int8", 37, 21, 576),
         ("int4", 2, 35, 1408),
         ("fp8", 9, 17, 320),
+        (Format("q6_k", 256), 2, 32, 768),
+        (Format("uint4", 128), 9, 19, 512),
     ],
 )
 def test_projection(run, kind, tokens, rows, columns):
@@ -87,8 +101,23 @@ def test_projection(run, kind, tokens, rows, columns):
     x = normal(0, tokens, columns, dtype=matrix.dtype)
     function = functools.partial(project, out_dtype=jnp.float32)
     # Only weights with a scale for each group are rounded on their way.
-    tolerance = ROUNDING if kind in ("int4", "fp8") else 1e-5
+    tolerance = 1e-5 if kind in ("bfloat16", "float16", "int8") else ROUNDING
     assert_close(run("thin_products", function, x, matrix), function(*widened((x, matrix))), tolerance)
+
+
+PACKED = {"q4_0": 32, "q5_1": 32, "q8_0": 32, "q2_k": 256, "q4_k": 256, "q5_k": 256, "q6_k": 256}
+PACKED |= {"sint2": 64, "sint4": None, "uint4": 128, "uint8": 64}
+
+
+@pytest.mark.parametrize(
+    "kind", ["int8", "fp8", mixed_format((), False), *map(Format, PACKED, PACKED.values())], ids=str
+)
+def test_widening(run, kind):
+    matrix = matrix_in(kind, 1, 2, 3, 1536)
+    found = run("widen_matrix", widened_for, normal(0, 1), matrix).astype(jnp.float32)
+    expected = jax.jit(dense, static_argnums=1)(matrix, jnp.float32)
+    # Half a unit in bfloat16's last place, and a trace of the row's size for a sum that cancels.
+    assert (jnp.abs(found - expected) <= 2**-8 * jnp.abs(expected) + 2**-14 * jnp.abs(expected).max()).all()
 
 
 @pytest.mark.parametrize(
@@ -100,6 +129,17 @@ def test_experts_with_empty_and_overfull_groups(run, kind, tokens, favourites, g
     operands = normal(1, tokens, 128), routing_among(favourites, tokens, 3), *banks
     function = functools.partial(apply_experts, gating=gating)
     assert_close(run("thin_products", function, *operands), jax.jit(function)(*widened(operands)), ROUNDING)
+
+
+def test_gate_and_up_projections_are_one_kernel(run):
+    config = MlpConfig(96, limit=0.7)
+
+    def feed(params, x):
+        return bind(GatedMlp, config, 64, params=params)(x)
+
+    operands = random_params(GatedMlp(config, 64)), normal(9, 3, 1, 64)
+    assert "logistic" not in lowered_for_hopper(feed, *operands)
+    assert_close(run("thin_products", feed, *operands), jax.jit(feed)(*widened(operands)), ROUNDING)
 
 
 def test_shared_and_routed_experts_in_different_formats(run):
@@ -177,7 +217,13 @@ def test_delta_step_leaves_a_padding_row_alone(run, key_heads, value_heads):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "capacity", "window"),
-    [(8, 1, 256, 384, None), (9, 3, 64, 100, None), (11, 1, 128, 700, 150), (34, 34, 64, 300, None)],
+    [
+        (8, 1, 256, 384, None),
+        (9, 3, 64, 100, None),
+        (11, 1, 128, 700, 150),
+        (34, 34, 64, 300, None),
+        (4, 2, 512, 160, None),
+    ],
 )
 def test_attention_step_reads_only_what_it_sees(run, heads, kv_heads, dim, capacity, window):
     counts = jnp.array([capacity - 27, 1, 0] if kv_heads < 34 else [capacity, 17])

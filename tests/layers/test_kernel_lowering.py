@@ -14,9 +14,11 @@ from zoo.configs.decoder import (
     NormConfig,
 )
 from zoo.configs.quantization import INT8
+from zoo.layers.attend import attend
 from zoo.layers.block import Block
 from zoo.layers.experts import apply_experts
 from zoo.layers.kernels import dispatch
+from zoo.layers.mixers.delta_rule import delta_rule
 from zoo.layers.quantized import quantize
 from zoo.layers.rope import Rotation
 from zoo.layers.router import Routing
@@ -58,6 +60,14 @@ def test_kernels_lower_in_64_bit_mode_and_can_be_switched_off():
         assert "mosaic_gpu" in lowered_for_hopper(two_layers, x)
     with dispatch.use_kernels(False):
         assert "mosaic_gpu" not in lowered_for_hopper(two_layers, x)
+
+
+def test_the_kernels_for_lings_layers_lower():
+    heads, state, counts = jnp.zeros((1, 64, 2, 128), jnp.bfloat16), jnp.zeros((1, 2, 128, 128)), jnp.zeros(1, int)
+    operands = heads, heads, heads, jnp.zeros(heads.shape), jnp.zeros(heads.shape[:3]), state
+    assert "mosaic_gpu" in lowered_for_hopper(delta_rule, *operands)
+    keys = jnp.zeros((1, 64, 2, 192), jnp.bfloat16)
+    assert "mosaic_gpu" in lowered_for_hopper(attend, keys, keys, heads, counts, counts)
 
 
 def test_one_quantised_bank_beside_a_plain_one():

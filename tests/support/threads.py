@@ -4,8 +4,10 @@ It refuses what a GPU would get wrong silently: an access outside its array or o
 disagree on a loop, and shared memory passed between warps without a barrier.
 """
 
+import ctypes
 import dataclasses
 import functools
+import time
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +23,13 @@ class Memory:
     def __init__(self, array, writable=True):
         self.bytes, self.writable = np.array(array, order="C").reshape(-1).view(np.uint8), writable
         self.shape, self.dtype = array.shape, array.dtype
+
+    @classmethod
+    def of_host(cls, pointer):
+        """Not a copy, and of no known size."""
+        memory = cls(np.zeros(1))
+        memory.bytes = np.frombuffer((ctypes.c_uint8 * 2**24).from_address(pointer), np.uint8)
+        return memory
 
     @classmethod
     def unwritten(cls, like):
@@ -112,11 +121,11 @@ class Emulator(Machine):
         seen[where[(seen[where] != warps[:, None]) | ((earlier != _NOBODY) & (earlier != warps[:, None]))]] = _SEVERAL
 
     def read(self, space, address, offset, size, once):
-        assert size in (2, 4, 8, 16)
+        assert size in (1, 2, 4, 8, 16)
         where = self._bytes(address, offset, size)
         if space == "shared":
             self._note(self._readers, [self._writers], address.memory, where, self.thread // 32)
-        return list(address.memory.bytes[where].view(np.uint16 if size == 2 else np.int32).astype(np.int32).T)
+        return list(address.memory.bytes[where].view(f"u{min(size, 4)}").astype(np.int32).T)
 
     def write(self, space, address, offset, size, words, condition):
         assert address.memory.writable and size in (2, 4, 8, 16)
@@ -124,6 +133,15 @@ class Emulator(Machine):
         if space == "shared":
             self._note(self._writers, [self._readers, self._writers], address.memory, where, self.thread[active] // 32)
         address.memory.bytes[where] = np.stack([self._each(w) for w in words], axis=1).view(np.uint8)[active][:, :size]
+
+    def address_of(self, low, high):
+        return Address(Memory.of_host(int(low[0].view(np.uint32)) | int(high[0]) << 32), np.int64(0))
+
+    def wait_for(self, address, offset, least, nanoseconds):
+        end = time.monotonic_ns() + nanoseconds
+        while ((word := self.read("global", address, offset, 4, False)[0]) < least).any() and time.monotonic_ns() < end:
+            time.sleep(0)
+        return word
 
     def barrier(self):
         self._readers, self._writers = {}, {}

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -10,12 +11,13 @@ import numpy as np
 from zoo.compiling import Wait, compile_ahead
 from zoo.engine import loop
 from zoo.engine.drafts import Drafting, drafting_for, look_up
-from zoo.engine.grammar import permitted_along, permitted_tokens
+from zoo.engine.grammar import Guide, follower, permitted_along, permitted_tokens
 from zoo.engine.request import Gang, Request
 from zoo.engine.runner import Runner
 from zoo.engine.settings import History
 from zoo.inputs.buckets import power_of_two
 from zoo.layers.kernels import mosaic
+from zoo.layers.kernels.mailbox import Mailbox
 from zoo.models.cache import Cache, copy_rows, gather_rows
 from zoo.steps.tokens import probed_decode_step
 
@@ -36,6 +38,7 @@ class Batch:
         self.owed = 0
         self._runner, self._vocab = runner, runner.config.decoder.vocab_size
         self._hooks: dict[tuple[int, int], Any] = {}
+        self._mailboxes: dict[tuple[int, int], Mailbox] = {}
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -97,7 +100,8 @@ class Batch:
         if self.recording or not any(request.budget > 1 for request in coming):
             return []
         rows = [*coming, *[None] * len(self.rows)][: len(self.rows)]
-        variant, controls, *arguments = self._arguments(rows, self._drafting(coming))
+        drafting = self._drafting(coming)
+        variant, controls, *arguments = self._arguments(rows, drafting, self._mailbox_for(coming, drafting))
         cache = prefilling.cache if prefilling.shape == self.shape else self._allocated()
         assert cache is not None
         return self._runner.compile_burst(variant, cache, controls, *arguments, None, np.zeros(3, np.int32))
@@ -109,16 +113,19 @@ class Batch:
         left = max(request.budget - len(request.token_ids) for request in requests)
         guides = [request.guide for request in requests if request.guide]
         most = min(room, left, loop.longest_burst(probe), *(guide.free_steps for guide in guides if guide.reasoning))
-        steps = min(steps, most, *(guide.free_steps for guide in guides))
+        drafting = self._drafting(requests)
+        mailbox = self._mailbox_for(requests, drafting)
+        steps = min(steps, most, *(guide.free_steps for guide in guides if mailbox is None))
         fewest = max(len(requests) - (until_ended or len(requests)), 0) + 1
         began = time.perf_counter()
         if self._runner.needs_host:
             choices = self._step_by_step(steps, fewest, probe)
         else:
-            variant, *arguments = self._arguments(self.rows, self._drafting(requests))
+            variant, *arguments = self._arguments(self.rows, drafting, mailbox)
             limits = np.array([steps, fewest, most], np.int32)
-            self.cache, choices = self._runner.burst(variant, self._allocated(), *arguments, probe, limits)
-            choices = jax.device_get(choices)
+            with mailbox.answering(follower(guides[0].grammar.words, _guides(self.rows))) if mailbox else nullcontext():
+                self.cache, choices = self._runner.burst(variant, self._allocated(), *arguments, probe, limits)
+                choices = jax.device_get(choices)
         taken = max(int((choices.token_ids >= 0).any(axis=1).sum()), 1)
         self.step_seconds = (time.perf_counter() - began) / taken
         self._take(jax.tree.map(lambda leaf: leaf[:taken], choices), self.step_seconds)
@@ -155,8 +162,17 @@ class Batch:
         by_head = any(r.settings.speculate == "mtp" for r in requests) and not any(r.guide for r in requests)
         return drafting_for(self._runner.config.decoder, len(self.rows), by_head) if wanted and suits else None
 
+    def _mailbox_for(self, requests: Sequence[Request], drafting: Drafting | None) -> Mailbox | None:
+        """Without one, the loop is left for each new mask of a grammar."""
+        words = next((request.guide.grammar.words for request in requests if request.guide), None)
+        if words is None or drafting or not self._runner.can_ask_host:
+            return None
+        if (sizes := (len(self.rows), len(self.rows) * (1 + words))) not in self._mailboxes:
+            self._mailboxes = {sizes: Mailbox(*sizes)}
+        return self._mailboxes[sizes]
+
     def _arguments(
-        self, rows: Sequence[Request | None], drafting: Drafting | None = None
+        self, rows: Sequence[Request | None], drafting: Drafting | None = None, mailbox: Mailbox | None = None
     ) -> tuple[loop.Variant, loop.Controls, History, np.ndarray]:
         size, present = len(rows), {slot: request for slot, request in enumerate(rows) if request is not None}
         token_ids, keys = np.zeros((size, self.capacity + 1), np.int32), np.zeros((size, 2), np.uint32)
@@ -182,7 +198,8 @@ class Batch:
         wanted = [request.settings.logprobs for request in present.values() if request.settings.logprobs is not None]
         permitted, drafts = _masks(rows, history, drafting)
         credit = drafting and np.array([request.credit if request else 0 for request in rows], np.float32)
-        controls = loop.Controls(keys, budgets, ending, top_k, reals, permitted, hook_arrays, credit, drafts)
+        address = mailbox and mailbox.address
+        controls = loop.Controls(keys, budgets, ending, top_k, reals, permitted, hook_arrays, credit, drafts, address)
         return loop.Variant(max(wanted, default=None), hook, drafting), controls, history, active
 
     def _take(self, choices: loop.Choice, step_seconds: float) -> None:
@@ -198,10 +215,14 @@ def _masks(rows: Sequence[Request | None], history: History, drafting: Drafting 
     words = next((request.guide.grammar.words for request in rows if request and request.guide), None)
     if words is None:
         return None, None
-    guides = [request.guide if request and request.running else None for request in rows]
+    guides = _guides(rows)
     if drafting is None:
         return permitted_tokens(words, guides)[None], None
     return permitted_along(words, guides, look_up(history, drafting.depth))
+
+
+def _guides(rows: Sequence[Request | None]) -> list[Guide | None]:
+    return [request.guide if request and request.running else None for request in rows]
 
 
 def _on_host(choices: Sequence[loop.Choice]) -> loop.Choice:

@@ -4,7 +4,7 @@ import copy
 import functools
 import importlib.util
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -147,6 +147,23 @@ def permitted_tokens(words: int, guides: Sequence[Guide | None]) -> np.ndarray:
     for index, guide in present:
         guide.amend(masks[index].view(np.uint32))
     return masks.view(np.uint32)
+
+
+def follower(words: int, guides: Sequence[Guide | None]) -> Callable[[np.ndarray], np.ndarray]:
+    """Answers a running loop, and leaves these guides as they are.
+
+    It is told each row's token plus one, or 0 for none. It says which rows go on, and then gives their masks.
+    """
+    forks = [guide and guide.fork() for guide in guides]
+
+    def answer(told: np.ndarray) -> np.ndarray:
+        going = told > 0
+        for row, guide in enumerate(forks):
+            if guide is not None and (not going[row] or guide.push(int(told[row]) - 1) or guide.error):
+                forks[row], going[row] = None, False
+        return np.concatenate([going, permitted_tokens(words, forks).view(np.int32).ravel()], dtype=np.int32)
+
+    return answer
 
 
 def permitted_along(words: int, guides: Sequence[Guide | None], drafts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

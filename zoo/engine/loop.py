@@ -12,6 +12,7 @@ from zoo.engine.drafts import ALLOWANCE, NO_DRAFT, Drafting, look_up
 from zoo.engine.sampling import penalize, sample
 from zoo.engine.settings import History, LogitsProcessor
 from zoo.errors import InputError
+from zoo.layers.kernels import mailbox
 from zoo.layers.mesh import laid_out, mesh_of
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache, kept_in_place, laid_out_cache
@@ -35,6 +36,7 @@ class Controls(NamedTuple):
     hook_arrays: list[jax.Array]
     credit: Any = None  # how many plain steps' time may yet be lost on drafts
     drafts: Any = None  # [batch, drafts]: those that `permitted` goes along
+    mailbox: Any = None  # the address at which the host gives the next `permitted`, while the loop runs
 
 
 class Variant(NamedTuple):
@@ -82,11 +84,12 @@ class _Progress(NamedTuple):
     choices: Choice  # [longest burst, batch, ...]
     credit: Any
     drafts: Any
+    permitted: Any
 
     def after(self, rows: Rows, choice: Choice) -> "_Progress":
         choices = jax.tree.map(lambda many, one: many.at[self.step].set(one), self.choices, choice)
         credit = choice.tally and self.credit + choice.tally.credit
-        return _Progress(self.step + 1, rows, choices, credit, self.drafts)
+        return _Progress(self.step + 1, rows, choices, credit, self.drafts, self.permitted)
 
 
 def longest_burst(probe: Probe | None) -> int:
@@ -182,7 +185,7 @@ def burst(
         return (state[1].step < limits[0]) & (state[1].rows.active.sum() >= limits[1])
 
     def worth_a_round(state: State) -> jax.Array:
-        _, (_, rows, _, credit, drafts) = state
+        _, (_, rows, _, credit, drafts, _) = state
         has_drafts = rows.active if drafts is None else rows.active & (drafts[:, 0] != NO_DRAFT)
         return jnp.any(has_drafts) & jnp.all(~rows.active | (credit > 0))
 
@@ -196,7 +199,9 @@ def burst(
         cache, progress = state
         latest, active = progress.rows.latest, progress.rows.active
         logits, cache, recorded = probed_decode_step(config, params, kept_in_place(cache), latest, active, probe)
-        rows, choice = choose(variant, controls, progress.rows, logits)
+        rows, choice = choose(variant, controls._replace(permitted=progress.permitted), progress.rows, logits)
+        if controls.mailbox is not None:
+            rows, progress = _with_next_masks(controls.mailbox, rows, choice.token_ids, progress)
         choice = choice._replace(recorded=recorded or None, tally=variant.drafting and Tally(0, False, ALLOWANCE))
         return kept_in_place(cache), with_drafts(progress.after(rows, choice))
 
@@ -216,10 +221,18 @@ def burst(
         one = one._replace(recorded=jax.eval_shape(one_step, probe)[2])
     one = one._replace(tally=variant.drafting and Tally(rows.latest, active, controls.credit))
     blank = jax.tree.map(lambda leaf: jnp.full((longest_burst(probe), *leaf.shape), -1).astype(leaf.dtype), one)
-    progress = _Progress(jnp.int32(0), rows, blank, controls.credit, controls.drafts)
+    progress = _Progress(jnp.int32(0), rows, blank, controls.credit, controls.drafts, controls.permitted)
     progress = with_drafts(progress) if controls.drafts is None else progress
     cache, progress = lax.while_loop(unfinished, steps_and_rounds if variant.drafting else step, (cache, progress))
     return laid_out_cache(config.decoder, cache, mesh_of(params)), laid_out(progress.choices, mesh_of(params))
+
+
+def _with_next_masks(address: Any, rows: Rows, token_ids: jax.Array, progress: _Progress) -> tuple[Rows, _Progress]:
+    """If the host is late, the rows pause, and go on in the next burst."""
+    batch, masks = len(token_ids), progress.permitted
+    answer, in_time = mailbox.ask(address, progress.step + 1, token_ids + 1, batch + masks.size)
+    masks = lax.bitcast_convert_type(answer[batch:], masks.dtype).reshape(masks.shape)
+    return rows._replace(active=rows.active & in_time & (answer[:batch] > 0)), progress._replace(permitted=masks)
 
 
 def _round(

@@ -16,8 +16,7 @@ from zoo.compiling import Wait, compile_ahead
 from zoo.configs.model import ModelConfig
 from zoo.engine import loop
 from zoo.inputs.tokenizer import Tokenizer
-from zoo.layers.kernels import mosaic
-from zoo.layers.quantized import formats_in
+from zoo.layers.kernels import mailbox, mosaic
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache, empty_cache
 from zoo.models.decoder import dtype_of_decoder
@@ -57,11 +56,15 @@ class Runner:
         """Whether the host has a part in every step, so that there can be no burst."""
         return not all(experts.server for experts in self._offloaded.values())
 
+    @property
+    def can_ask_host(self) -> bool:
+        """Whether a running burst can."""
+        return self.mesh is None and not self._offloaded and mailbox.available(self.dtype)
+
     @functools.cached_property
     def prefill_programs(self) -> Programs:
-        """Quantised weights are widened inside Triton's products, and a mesh has not been timed without them."""
-        is_plain = self.mesh is None and mosaic.available(self.dtype) and not formats_in(self.params["decoder"])
-        return WITHOUT_TRITON if is_plain else SHARED_PROGRAMS
+        """A mesh has not been timed without Triton's products."""
+        return WITHOUT_TRITON if self.mesh is None and mosaic.available(self.dtype) else SHARED_PROGRAMS
 
     def of_first_process(self, values: np.ndarray) -> np.ndarray:
         return multihost_utils.broadcast_one_to_all(values) if self.spans_processes else values

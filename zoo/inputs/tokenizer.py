@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,6 +84,15 @@ class Tokenizer:
             size *= 2
         return ids[:count]
 
+    def encode_starts(self, texts: Sequence[str], count: int) -> list[list[int]]:
+        """As `encode_start` for each. The short ones are tokenised on all cores."""
+        short = [_checked(text) if len(text) <= 8 * (count + _SLACK) else "" for text in texts]
+        encodings = self._pipeline.encode_batch_fast(short, add_special_tokens=False)
+        return [
+            self._own_ids(encoding.ids[:count]) if whole else self.encode_start(text, count)
+            for text, whole, encoding in zip(texts, short, encodings, strict=True)
+        ]
+
     def encode(
         self, text: str, *, control_tokens: bool = False, add_special_tokens: bool = False, context: int | None = None
     ) -> list[int]:
@@ -129,10 +138,7 @@ class Tokenizer:
         return self._added_pattern.sub(lambda match: self._aliases.get(match[0], match[0]), text)
 
     def _encode(self, text: str, add_special_tokens: bool, context: int | None) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"text is not valid Unicode: it holds the lone surrogate {text[error.start]!r}") from None
+        _checked(text)
         if context is not None and len(text) > max(context, _PIECE):
             starts = range(0, len(text), _PIECE)
             counts = (len(self._pipeline.encode(text[start : start + _PIECE])) - _SLACK for start in starts)
@@ -140,8 +146,18 @@ class Tokenizer:
                 raise CapacityError(
                     f"a text of {len(text):,} characters does not fit the model's context of {context} tokens"
                 )
-        ids = self._pipeline.encode(text, add_special_tokens=add_special_tokens).ids
+        return self._own_ids(self._pipeline.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def _own_ids(self, ids: list[int]) -> list[int]:
         return [self._alias_ids.get(index, index) for index in ids]
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"text is not valid Unicode: it holds the lone surrogate {text[error.start]!r}") from None
+    return text
 
 
 def read_tokenizer(files: Mapping[str, bytes]) -> Tokenizer | None:

@@ -33,17 +33,22 @@ class Frame(NamedTuple):
 
     def row(self, text: str) -> tuple[list[int], bool]:
         """And whether the text was cut."""
-        room = self.most - len(self.before + self.after)
-        own = self.tokenizer.encode_start(text, room + 1)
-        if not (row := [*self.before, *own[:room], *self.after]):
-            raise InputError("an empty text has no tokens for this model")
-        return row, len(own) > room
+        return self._framed(self.tokenizer.encode_start(text, self._room + 1))
 
     def rows(self, texts: Iterable[str]) -> list[list[int]]:
-        found = [self.row(text) for text in texts]
+        found = list(map(self._framed, self.tokenizer.encode_starts(list(texts), self._room + 1)))
         if not self.asked and (cut := sum(is_cut for _, is_cut in found)):
             warnings.warn(f"{cut} of {len(found)} texts were cut at {self.most} tokens; see max_tokens", stacklevel=4)
         return [row for row, _ in found]
+
+    @property
+    def _room(self) -> int:
+        return self.most - len(self.before + self.after)
+
+    def _framed(self, own: list[int]) -> tuple[list[int], bool]:
+        if not (row := [*self.before, *own[: self._room], *self.after]):
+            raise InputError("an empty text has no tokens for this model")
+        return row, len(own) > self._room
 
 
 def checked_text(name: str, text: Any) -> str:

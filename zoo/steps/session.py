@@ -103,9 +103,9 @@ class DecodeSession:
             )
         check_context(held + added, setup.config.context_length)
         size = next(size for size in setup.buckets if size >= held + added)
-        mesh = mesh_of_params(setup.params)
-        cache = cache.grown(size) if cache else empty_cache(setup.config, 1, size, setup.dtype, setup.cache_dtype, mesh)
-        valid = np.ones((1, added), bool)
+        if cache is None:
+            cache = empty_cache(setup.config, 1, size, setup.dtype, setup.cache_dtype, mesh_of_params(setup.params))
+        cache, valid = cache.grown(size), np.ones((1, added), bool)
         hidden, cache = embedded.forward(
             setup.config, setup.params, embeddings, valid, cache, setup.programs, donate=donate, rounding=setup.rounding
         )

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from zoo.configs.decoder import WithDraftHead
 from zoo.configs.model import ModelConfig
@@ -24,7 +25,7 @@ from zoo.models.cache import Cache
 from zoo.models.draft_head import guess
 from zoo.models.offloaded import offloaded_experts
 from zoo.models.probe import Probe, Recorded, Site, at_positions, joined
-from zoo.models.programs import SHARED_PROGRAMS, Programs
+from zoo.models.programs import SHARED_PROGRAMS, WITHOUT_TRITON, Programs
 
 
 class Prefill:
@@ -206,16 +207,20 @@ def runs_as_one_graph(params: Params, *operands: Any) -> bool:
     embedding = jax.tree.leaves(params["embedding"])
     if not mosaic.available(decoder.dtype_of_decoder(params)) or mesh_of(embedding) is not None:
         return False
-    # A caller's `jit` may trace none of these operands, but makes a tracer of any new array.
-    return not is_traced(embedding, operands, jax.device_put(0))
+    # A caller's `jit` may trace none of these operands.
+    with jax.core.eval_context():
+        untraced = get_opaque_trace_state()
+    return get_opaque_trace_state() == untraced and not is_traced(embedding, operands)
 
 
 def forward(config: ModelConfig, params: Params, inputs: Inputs, probe: Probe | None = None) -> decoder.Forward:
     """One pass without a cache. Its results are padded to a bucket of lengths."""
     whole = [length_bucket(inputs.token_ids.shape[1])]
     embeddings, additions, valid, positions, in_tower = next(_chunks(config, params, inputs, whole, probe or {}))
+    programs = WITHOUT_TRITON if runs_as_one_graph(params["decoder"], embeddings) else SHARED_PROGRAMS
+    placed = embeddings, positions, valid
     result = decoder.forward(
-        config.decoder, params["decoder"], embeddings, positions, valid, additions=additions, probe=probe
+        config.decoder, params["decoder"], *placed, additions=additions, probe=probe, programs=programs
     )
     return result._replace(recorded=in_tower | result.recorded)
 

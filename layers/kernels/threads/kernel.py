@@ -40,9 +40,9 @@ class Place:
     def __add__(self, elements: Any) -> "Place":
         return self._moved(elements, 1)
 
-    def words(self, *, once: bool = False) -> list[Any]:
-        """The next 16 bytes."""
-        return self.machine.read(self.space, self.address, self.offset, 16, once)
+    def words(self, size: int = 16, *, once: bool = False) -> list[Any]:
+        """The next bytes."""
+        return self.machine.read(self.space, self.address, self.offset, size, once)
 
     def load(self, count: int, *, once: bool = False) -> list[Any]:
         """The next elements, in at most 16 bytes, as float32 or int32."""

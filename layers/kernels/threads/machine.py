@@ -33,7 +33,7 @@ def _vector(first: int, count: int) -> str:
 
 
 def _access(size: int) -> str:
-    return "u16" if size == 2 else "b32" if size == 4 else f"v{size // 4}.b32"
+    return f"u{8 * size}" if size < 4 else "b32" if size == 4 else f"v{size // 4}.b32"
 
 
 class Machine:
@@ -103,7 +103,7 @@ class Machine:
         return address + Register(arith().extui(type_named("i64"), steps.value)) * stride
 
     def read(self, space: str, address: Any, offset: int, size: int, once: bool) -> list[Any]:
-        """The words of 2, 4, 8 or 16 aligned bytes. What is read only `once` does not displace the rest of a cache."""
+        """The words of 1, 2, 4, 8 or 16 aligned bytes. What is read only `once` displaces nothing from a cache."""
         words, hints = max(size // 4, 1), ".L1::no_allocate.L2::128B" if once else ""
         text = f"ld.{space}{hints}.{_access(size)} {_vector(0, words)}, [${words}+{offset}];"
         return _ptx(text, ["i32"] * words, address, ordered=True)
@@ -112,6 +112,18 @@ class Machine:
         guard, guards = ("", []) if condition is None else (f"@${1 + len(words)} ", [condition])
         text = f"{guard}st.{space}.{_access(size)} [$0+{offset}], {_vector(1, len(words))};"
         _ptx(text, [], address, *words, *guards, ordered=True)
+
+    def address_of(self, low: Any, high: Any) -> Any:
+        """From its two words."""
+        return _ptx("mov.b64 $0, {$1, $2};", ["i64"], low, high)[0]
+
+    def wait_for(self, address: Any, offset: int, least: Any, nanoseconds: int) -> Any:
+        """The host's word there, once it is at least `least` or the time is up. The host's earlier writes then show."""
+        clock = "mov.u64 now, %globaltimer;"
+        look = f"ld.acquire.sys.global.b32 $0, [$1+{offset}]; setp.lt.s32 again, $0, $2;"
+        look += " setp.lt.and.u64 again, now, end, again;"
+        loop = f"{clock} add.u64 end, now, {nanoseconds}; LOOK: {clock} {look} @again bra LOOK;"
+        return _ptx(f"{{ .reg .pred again; .reg .b64 now, end; {loop} }}", ["i32"], address, least, ordered=True)[0]
 
     def barrier(self) -> None:
         mlir("dialects.gpu").barrier()
