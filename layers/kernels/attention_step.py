@@ -1,4 +1,4 @@
-"""One query against its cache on Hopper, reading only the keys that it sees.
+"""A few queries against their cache on Hopper, each reading only the keys that it sees.
 
 A warp takes 16 keys at a time for eight heads that share them. With few rows, several blocks share a row's keys, and
 a second kernel merges what they found.
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from zoo.layers.kernels.threads import kernel
-from zoo.layers.kernels.threads.kernel import WARP, Place, Thread, added, dot
+from zoo.layers.kernels.threads.kernel import FEW_TOKENS, WARP, Place, Thread, added, dot
 
 _KEYS, _HEADS = 16, 8
 _WARPS = 8
@@ -25,8 +25,8 @@ _VALUE_WIDTHS = {64: 64, 128: 128, 256: 256, 512: 128}
 
 def supports(queries: jax.Array, values: jax.Array) -> bool:
     """Inside one device's share."""
-    dim = queries.shape[-1]
-    return kernel.available(queries) and queries.shape[1] == 1 and dim == values.shape[-1] and dim in _VALUE_WIDTHS
+    _, length, _, dim = queries.shape
+    return kernel.available(queries) and length <= FEW_TOKENS and dim == values.shape[-1] and dim in _VALUE_WIDTHS
 
 
 @functools.partial(jax.jit, static_argnames=("window", "scale"))
@@ -41,7 +41,10 @@ def attend(
     scale: float,
 ) -> jax.Array:
     """As `zoo.layers.attend.attend`. A row that sees no key gives zeros."""
-    (batch, _, heads, dim), (capacity, kv_heads) = queries.shape, keys.shape[1:3]
+    (capacity, kv_heads), shape = keys.shape[1:3], queries.shape
+    # From here on each query counts as a row.
+    batch, (length, heads, dim) = shape[0] * shape[1], shape[1:]
+    queries = queries.reshape(batch, 1, heads, dim)
     group = heads // kv_heads
     teams, width = math.ceil(group / _HEADS), _VALUE_WIDTHS[dim]
     parts = dim // width
@@ -55,9 +58,9 @@ def attend(
         first_column, rest = thread.block % parts * width, thread.block // parts
         split, lot = rest % splits, rest // splits
         row, kv_head, team = lot // (teams * kv_heads), lot // teams % kv_heads, lot % teams
-        first, end = 0, thread.least(key_counts[row].get(), capacity)
+        first, end = 0, thread.least(key_counts[row // length].get(), capacity)
         if query_starts is not None:
-            after = query_starts[row].get() + 1
+            after = query_starts[row // length].get() + row % length + 1
             first, end = 0 if window is None else thread.most(after - window, 0), thread.least(end, after)
         query = queries[row, 0, kv_head * group + thread.least(team * _HEADS + thread.lane // 4, group - 1)]
         own = first + (split * _WARPS + thread.warp) * _KEYS
@@ -65,7 +68,7 @@ def attend(
         turns = (thread.most(end - first - split * _WARPS * _KEYS, 0) + (stride - 1)) // stride
 
         def cached(cache: Place, key: Any) -> Place:
-            return cache[row, thread.least(key, end - 1), kv_head]
+            return cache[row // length, thread.least(key, end - 1), kv_head]
 
         sums = _warp_sums(thread, query, keys, values + first_column, cached, own, stride, turns, end, scale)
         _share_sums(thread, sums, shared)
@@ -98,7 +101,7 @@ def attend(
         outputs=[*[floats(batch, splits, heads)] * 2, floats(batch, splits, heads, dim) if splits > 1 else queries],
         shared=[floats(_WARPS, _HEADS), floats(_WARPS, _HEADS), floats(_WARPS, _HEADS, width + 4)],
     )
-    return _merge_splits(found, queries) if splits > 1 else found[2]
+    return (_merge_splits(found, queries) if splits > 1 else found[2]).reshape(shape)
 
 
 def _warp_sums(

@@ -1,6 +1,6 @@
-"""One token through Gated DeltaNet on Hopper, from the input projection to the output projection.
+"""A few tokens through Gated DeltaNet on Hopper, from the input projection to the output projection.
 
-A block serves one key head and its value heads. Each state is read once, held in registers, and written in place.
+A block serves one key head and its value heads. For each token, a state is read once and written in place.
 """
 
 import functools
@@ -27,7 +27,7 @@ class Weights(NamedTuple):
 
 
 def supports(config: DeltaNetConfig, projected: jax.Array, state: Any) -> bool:
-    """For this kernel with one token, and for that of `delta_inputs` with any number."""
+    """For this kernel with a few tokens, and for that of `delta_inputs` with any number."""
     return (
         kernel.available(projected, state)
         and config.key_dim == config.value_dim == DIM
@@ -39,14 +39,22 @@ def supports(config: DeltaNetConfig, projected: jax.Array, state: Any) -> bool:
 def step(
     config: DeltaNetConfig, eps: float, weights: Weights, projected: jax.Array, counts: jax.Array, state: Any
 ) -> tuple[jax.Array, Any]:
-    """From [batch, 1, the input projection's width] -> the gated heads [batch, 1, heads * dim] and the new state."""
-    batch, heads, group = len(projected), config.value_heads, config.value_heads // config.key_heads
+    """[batch, length, the input projection's width] -> the gated heads [batch, length, heads * dim], and the state."""
+    (batch, length, _), heads, group = projected.shape, config.value_heads, config.value_heads // config.key_heads
     gates_at, betas_at = config.conv_channels, config.conv_channels + heads * DIM
 
-    def delta_step(thread: Thread, inputs: Any, state: Any, outputs: Place, shared: Any) -> None:
+    def delta_step(thread: Thread, *places: Any) -> None:
+        def in_turn(position: Any, nothing: Any) -> Any:
+            one_token(thread, position, *places)
+            thread.barrier()
+            return nothing
+
+        thread.loop(length, in_turn) if length > 1 else one_token(thread, 0, *places)
+
+    def one_token(thread: Thread, position: Any, inputs: Any, state: Any, outputs: Place, shared: Any) -> None:
         row, key_head = thread.block // config.key_heads, thread.block % config.key_heads
         (weights, projected, counts), (convolved, partial, summed) = inputs, shared
-        column, token = thread.lane * COLUMNS, projected[row, 0]
+        column, token = thread.lane * COLUMNS, projected[row, position]
 
         def memory_rows(member: int) -> list[Place]:
             first = state.memory[row, key_head * group + member, thread.warp * _ROWS, column]
@@ -63,7 +71,7 @@ def step(
 
         # Each head's loads start while the head before it is being worked on.
         fetched = [fetch(0)]
-        real, gain = counts[row].get() > 0, weights.gain[column].load(COLUMNS)
+        real, gain = counts[row].get() > position, weights.gain[column].load(COLUMNS)
         _convolve(thread, config, key_head, weights.taps, token, state.conv_tail[row], real, convolved)
         fetched += [fetch(1)] if group > 1 else []
         thread.barrier()
@@ -82,7 +90,7 @@ def step(
             mixed = [decay * old + overlap * update for old, update in zip(read, updates, strict=True)]
             scale = thread.approximate("rsqrt", thread.total(dot(mixed, mixed)) * (1 / DIM) + eps)
             gated = [x * scale * weight * thread.silu(gate) for x, weight, gate in zip(mixed, gain, gates, strict=True)]
-            outputs[row, 0, (key_head * group + member) * DIM + column].store(gated, thread.warp == 0)
+            outputs[row, position, (key_head * group + member) * DIM + column].store(gated, thread.warp == 0)
 
     scratch = (2 + group, DIM), (group, _WARPS, 2 * DIM), (group, 2 * DIM)
     return kernel.launch(
@@ -91,7 +99,7 @@ def step(
         warps=_WARPS,
         inputs=(weights, projected, counts),
         updated=state,
-        outputs=jax.ShapeDtypeStruct((batch, 1, heads * DIM), projected.dtype),
+        outputs=jax.ShapeDtypeStruct((batch, length, heads * DIM), projected.dtype),
         shared=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in scratch],
     )
 

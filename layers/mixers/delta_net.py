@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from zoo.configs.decoder import DeltaNetConfig, NormConfig
 from zoo.layers.kernels import delta_inputs, delta_step
 from zoo.layers.kernels.dispatch import in_place_of
+from zoo.layers.kernels.threads.kernel import FEW_TOKENS
 from zoo.layers.linear import Linear, split_segments
 from zoo.layers.mixers.attention import HEAD_OUTPUTS
 from zoo.layers.mixers.delta_rule import delta_rule
@@ -78,7 +79,7 @@ class GatedDeltaNet(Mixer, config=DeltaNetConfig, kind="delta_net"):
         if state is None:
             state = self.empty_state(self.config, len(x), x.shape[1], x.dtype)
         projected = self.inputs(x)
-        unwatched_step = x.shape[1] == 1 and not tap.watches("log_decay", "beta", "state")
+        unwatched_step = x.shape[1] <= FEW_TOKENS and not tap.watches("log_decay", "beta", "state")
         if unwatched_step and self._suits_kernel(projected, state):
             gated, state = in_place_of(GatedDeltaNet._mix, GatedDeltaNet._step)(self, projected, span, state)
         else:

@@ -14,6 +14,7 @@ from jax import lax
 
 from zoo.layers.kernels import delta_chunks
 from zoo.layers.kernels.dispatch import cuda_generation, on_cpu, with_gradient_of
+from zoo.layers.kernels.threads.kernel import FEW_TOKENS
 from zoo.layers.linear import contract, precision_for
 from zoo.layers.mesh import per_head_share
 from zoo.layers.mixers.channel_decay import decayed_overlaps
@@ -44,7 +45,8 @@ def delta_rule(
     log_decay may also be [batch, length, heads, key dim].
     Neighbouring heads share a key head. Products take their operands in the type of `values`.
     """
-    rule = recurrent_delta_rule if values.shape[1] == 1 else chunked_delta_rule
+    few = values.shape[1] <= (FEW_TOKENS if cuda_generation() else 1)
+    rule = recurrent_delta_rule if few else chunked_delta_rule
     if rule is chunked_delta_rule and delta_chunks.supports(keys, values, log_decay):
         rule = with_gradient_of(rule, delta_chunks.chunked_delta_rule)
     operands = queries, keys, values, log_decay, beta, state
@@ -71,7 +73,7 @@ def recurrent_delta_rule(
 
     queries, keys = (jnp.repeat(x, values.shape[2] // x.shape[2], axis=2) for x in (queries, keys))
     tokens = [x.astype(jnp.float32).swapaxes(0, 1) for x in (queries, keys, values, log_decay, beta)]
-    state, outputs = lax.scan(step, state, tokens, unroll=values.shape[1] == 1)
+    state, outputs = lax.scan(step, state, tokens, unroll=values.shape[1] <= FEW_TOKENS)
     return outputs.swapaxes(0, 1).astype(values.dtype), state
 
 

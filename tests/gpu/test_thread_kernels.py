@@ -195,8 +195,8 @@ def test_delta_inputs(run):
     assert_close(run("delta_inputs", heads, *operands), jax.jit(heads)(*widened(operands)), ROUNDING)
 
 
-@pytest.mark.parametrize(("key_heads", "value_heads"), [(2, 2), (2, 4), (2, 6)])
-def test_delta_step_leaves_a_padding_row_alone(run, key_heads, value_heads):
+@pytest.mark.parametrize(("key_heads", "value_heads", "length"), [(2, 2, 1), (2, 4, 3), (2, 6, 1)])
+def test_delta_step_leaves_a_padding_row_alone(run, key_heads, value_heads, length):
     setting = DeltaNetConfig(key_heads, value_heads, 128, 128), 24, NormConfig(1e-6)
     params = random_params(GatedDeltaNet(*setting))
     params["step_bias"] = jnp.linspace(-9, 2, value_heads)
@@ -204,11 +204,11 @@ def test_delta_step_leaves_a_padding_row_alone(run, key_heads, value_heads):
     state = RecurrentState(normal(1, 3, 3, setting[0].conv_channels), memory)
 
     def mix(params, x, state):
-        span = Span(jnp.zeros(3, jnp.int32), jnp.array([1, 0, 1]), None)
+        span = Span(jnp.zeros(3, jnp.int32), jnp.array([length, 0, 1]), None)
         mixed, state = bind(GatedDeltaNet, *setting, params=params)(x, span, state)
-        return mixed[::2], state
+        return (mixed[0], mixed[2, 0]), state
 
-    operands = params, normal(0, 3, 1, 24), state
+    operands = params, normal(0, 3, length, 24), state
     found = run("delta_step", mix, *operands)
     assert_close(found, jax.jit(mix)(*widened(operands)), ROUNDING)
     for new, old in zip(found[1], state, strict=True):
@@ -234,6 +234,13 @@ def test_attention_step_reads_only_what_it_sees(run, heads, kv_heads, dim, capac
     found = run("attention_step", function, queries, *spoiled, counts, counts - 1)
     assert_close(found[:2], jax.jit(function)(*widened((queries, keys, values)), counts, counts - 1)[:2], ROUNDING)
     assert np.isfinite(np.asarray(found, np.float32)).all()
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_attention_step_takes_a_few_queries(run, window):
+    operands = normal(0, 2, 3, 4, 64, scale=2), normal(1, 2, 40, 2, 64), normal(2, 2, 40, 2, 64)
+    function = functools.partial(attend, key_counts=jnp.array([3, 33]), query_starts=jnp.array([0, 30]), window=window)
+    assert_close(run("attention_step", function, *operands), jax.jit(function)(*widened(operands)), ROUNDING)
 
 
 @pytest.mark.parametrize(("width", "zero_centered"), [(2048, True), (576, False)])

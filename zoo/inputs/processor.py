@@ -6,6 +6,8 @@ import importlib
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from zoo.configs.media import checked_options
 from zoo.configs.model import ModelConfig
 from zoo.errors import CapacityError, InputError
@@ -69,7 +71,7 @@ class Processor:
             if parts:
                 self._require_sight(parts[0])
             token_ids = self._encode(prompt, messages, options)
-        check_token_ids(token_ids, self.config.decoder.vocab_size)
+        check_token_ids(np.array(token_ids), self.config.decoder.vocab_size)
         items, media = self._expand(token_ids, parts, options)
         result = build_prompt(items, self.tokenizer, media)
         check_context(len(result), self.config.decoder.context_length)
@@ -139,7 +141,7 @@ class Processor:
         token_ids = as_token_ids(prompt)
         if token_ids.ndim == 0 or token_ids.size != token_ids.shape[-1]:
             raise InputError(f"a prompt is one row of token ids, not {list(token_ids.shape)}; see generate_batch")
-        return list(token_ids.reshape(-1).tolist())
+        return token_ids.reshape(-1).tolist()
 
     def _encode(self, prompt: Any, messages: list[dict[str, Any]], options: PromptOptions) -> list[int]:
         if self.tokenizer is None:

@@ -136,15 +136,21 @@ def build_prompt(items: Sequence[Item], tokenizer: Tokenizer | None, media: Sequ
 
 def _runs(items: Sequence[Item]) -> Iterator[Any]:
     """Each `Visual`, and what lies between them as lists."""
-    for visual, run in itertools.groupby(items, key=lambda item: isinstance(item, Visual)):
-        stretch = list(run)
-        yield from stretch if visual else [stretch]
+    # By type first, which spares each token of a long prompt a call.
+    stretch: list[Any] = []
+    for kind, group in itertools.groupby(items, key=type):
+        run = list(group)
+        if kind is Visual:
+            yield from [stretch, *run] if stretch else run
+            stretch = []
+        else:
+            stretch += run
+    yield from [stretch] if stretch else []
 
 
 def _tokenize(items: list[Any], tokenizer: Tokenizer | None) -> list[int]:
     """Text that a media rule wrote is tokenised together with its neighbours, as if it had been in the template."""
-    added = "".join(item for item in items if isinstance(item, str))
-    if not added:
+    if set(map(type, items)) == {int} or not (added := "".join(item for item in items if isinstance(item, str))):
         return items
     if tokenizer is None:
         if not added.isspace():

@@ -15,6 +15,8 @@ ONE_GRAPH = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE",
     # A whole loop counts as one command, and too few of those get no graph at all.
     "xla_gpu_graph_min_graph_size": 1,
+    # Small kernels that do not depend on one another then run side by side.
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
 }
 
 

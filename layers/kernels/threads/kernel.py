@@ -12,6 +12,8 @@ from zoo.layers.kernels import mosaic
 from zoo.layers.kernels.threads import machine
 
 WARP = 32
+# Up to this many tokens of a row, as in a round of drafts, go through the kernels for a step.
+FEW_TOKENS = 8
 
 
 def available(x: jax.Array, *operands: Any) -> bool:
