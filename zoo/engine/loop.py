@@ -266,5 +266,9 @@ def _round(
         tally = Tally(drafted * (column == 0), right, going * (1 - jnp.float32(cost) * (column == 0)))
         return progress.after(rows, choice._replace(tally=tally)), right & rows.active
 
-    progress, _ = lax.while_loop(lambda state: state[1].any(), judge, (start, start.rows.active))
+    def undecided(state: tuple[_Progress, jax.Array]) -> jax.Array:
+        # The bound is never reached. Without it one row's condition needs no kernel, which a CUDA graph gets wrong.
+        return state[1].any() & (state[0].step <= start.step + count)
+
+    progress, _ = lax.while_loop(undecided, judge, (start, start.rows.active))
     return commit(progress.rows.history.lengths - start.rows.history.lengths), progress
