@@ -30,11 +30,12 @@ def drafting_for(config: DecoderConfig, rows: int, by_head: bool = False) -> Dra
     """The costs are estimates and not the clock's, so that processes which share a mesh decide alike."""
     if rows > _MOST_ROWS:
         return None
-    # Further tokens bring further experts to read. A CPU's costs are measured ones rounded up; the others are guesses.
+    # Further tokens bring further experts to read. Costs are measured ones rounded up, but on an
+    # accelerator only that of one routed row is, on an H200.
     if on_cpu():
         cost = 3.75 if config.routed else 2.0 if reversible_length(config) else 2.5
     else:
-        cost = 2.5 if config.routed else 1.5
+        cost = 1.5 if not config.routed else 1.75 if rows == 1 else 2.5
     if by_head:
         return Drafting(3, cost + 3 * _share_of_a_guess(config), by_head)
     return Drafting(7 if on_cpu() and rows == 1 and not config.routed else 3, cost)

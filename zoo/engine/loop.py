@@ -267,7 +267,8 @@ def _round(
         return progress.after(rows, choice._replace(tally=tally)), right & rows.active
 
     def undecided(state: tuple[_Progress, jax.Array]) -> jax.Array:
-        # The bound is never reached. Without it one row's condition needs no kernel, which a CUDA graph gets wrong.
+        # The bound is never reached. Without it, one row's loop has no kernel for its condition, and as a CUDA graph
+        # gave wrong results with jax 0.11.2.
         return state[1].any() & (state[0].step <= start.step + count)
 
     progress, _ = lax.while_loop(undecided, judge, (start, start.rows.active))
