@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the table in docs/performance.md.
+"""Draws docs/speed.svg from the tables in docs/performance.md.
 
 python -m benchmarks.chart
 """
@@ -10,9 +10,9 @@ DOCS = Path(__file__).parent.parent / "docs"
 # Each panel's bars: a label, and the row and column of its figure.
 PANELS = {
     "Decode, batch 1": [
-        ("zoo, int8", "Decode, batch 1, int8", 1),
+        ("zoo, int4", "`int4`", 1),
+        ("zoo, int8", "`int8`", 1),
         ("zoo", "Decode, batch 1", 1),
-        ("zoo, kernels off", "Decode, batch 1", 2),
         ("vLLM, FP8", "Decode, batch 1", 3),
     ],
     "Decode, many rows": [("zoo, 256", "Decode, batch 256", 1), ("vLLM, 200", "Decode, batch 256", 3)],
@@ -26,7 +26,7 @@ PANELS = {
 
 def figure_in(page: str, row: str, column: int) -> int:
     """The cell's first number, after any label that ends in a colon."""
-    (line,) = (line for line in page.splitlines() if line.startswith(f"| {row} |"))
+    line = next(line for line in page.splitlines() if line.startswith(f"| {row} |"))
     cell = line.split("|")[1 + column].rpartition(":")[2]
     return int(re.findall(r"\d[\d,]*", cell)[0].replace(",", ""))
 

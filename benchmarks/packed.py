@@ -97,6 +97,7 @@ def mix_side(mix: Mix, args: argparse.Namespace) -> Figures:
 
 
 SIDES = {
+    "int8": functools.partial(own_side, "int8"),
     "int4": functools.partial(own_side, "int4"),
     "Q4_K_M": functools.partial(mix_side, q4_k_m),
     "AWQ": functools.partial(mix_side, awq),
