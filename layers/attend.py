@@ -33,16 +33,19 @@ def attend(
     window: int | None = None,
     scale: float | None = None,
     ahead: jax.Array | None = None,
+    firsts: jax.Array | None = None,
 ) -> jax.Array:
     """queries [batch, q, heads, dim], keys and values [batch, k, kv heads, dim] -> [batch, q, heads, value dim].
 
     Row b sees its first `key_counts[b]` keys. With `query_starts` [batch] attention is causal, query i standing
-    at key `query_starts[b] + i`, and seeing `ahead[b, i]` keys beyond that.
+    at key `query_starts[b] + i`, and seeing `ahead[b, i]` keys beyond that. It sees none before `firsts[b, i]`.
     """
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
     plain = functools.partial(plain_attend, window=window, scale=scale)
 
-    def run(queries: jax.Array, keys: jax.Array, values: jax.Array, ahead: Any, *extent: Any) -> jax.Array:
+    def run(queries: jax.Array, keys: jax.Array, values: jax.Array, ahead: Any, firsts: Any, *extent: Any) -> jax.Array:
+        if firsts is not None:
+            return plain(queries, keys, values, *extent, ahead=ahead, firsts=firsts)
         chosen: Callable[..., jax.Array] = plain
         if attention_step.supports(queries, values):
             chosen = in_place_of(plain, functools.partial(attention_step.attend, window=window, scale=scale))
@@ -57,8 +60,41 @@ def attend(
         run = looking if chosen is plain else functools.partial(lax.cond, ahead.any(), looking, chosen)
         return run(queries, keys, values, *extent)
 
-    operands = queries, keys.astype(queries.dtype), values.astype(queries.dtype), ahead, key_counts, query_starts
-    return per_head_share(run, operands, keys.shape[2], (2, 2, 2, None, None, None), 2)
+    operands = (
+        queries,
+        keys.astype(queries.dtype),
+        values.astype(queries.dtype),
+        ahead,
+        firsts,
+        key_counts,
+        query_starts,
+    )
+    return per_head_share(run, operands, keys.shape[2], (2, 2, 2, None, None, None, None), 2)
+
+
+def pattern_of(
+    queries: jax.Array,
+    keys: jax.Array,
+    counts: jax.Array,
+    *,
+    window: int | None = None,
+    scale: float | None = None,
+    ahead: jax.Array | None = None,
+) -> jax.Array:
+    """The float32 weights [batch, q, heads, k] by which `attend` sums the values of a whole text."""
+    (batch, length, heads, dim), columns = queries.shape, jnp.arange(queries.shape[1])
+    visible = _visible(
+        counts, jnp.zeros_like(counts), columns, columns, window, 0 if ahead is None else ahead[..., None]
+    )
+    grouped = queries.reshape(batch, length, keys.shape[2], -1, dim)
+    weights = jax.nn.softmax(_scores(grouped, keys, visible, dim**-0.5 if scale is None else scale), axis=-1)
+    return weights.reshape(batch, heads, length, -1).swapaxes(1, 2)
+
+
+def weighted_values(pattern: jax.Array, values: jax.Array) -> jax.Array:
+    """[batch, q, heads, k] and [batch, k, kv heads, dim] -> [batch, q, heads, dim]"""
+    of_each_head = jnp.repeat(values, pattern.shape[2] // values.shape[2], axis=2)
+    return contract("bqhk,bkhd->bqhd", pattern, of_each_head, values.dtype)
 
 
 def score_bytes(query_heads: int, keys: int) -> int:
@@ -76,6 +112,7 @@ def plain_attend(
     window: int | None,
     scale: float,
     ahead: jax.Array | None = None,
+    firsts: jax.Array | None = None,
 ) -> jax.Array:
     batch, _, heads, dim = queries.shape
     key_length, kv_heads = keys.shape[1:3]
@@ -88,7 +125,10 @@ def plain_attend(
         def visible(key_indices: jax.Array) -> jax.Array:
             indices = first + jnp.arange(length)
             beyond = 0 if ahead is None else jnp.take(ahead, indices, axis=1, mode="clip")[..., None]
-            return _visible(key_counts, query_starts, indices, key_indices, window, beyond)
+            seen = _visible(key_counts, query_starts, indices, key_indices, window, beyond)
+            if firsts is None:
+                return seen
+            return seen & (key_indices >= jnp.take(firsts, indices, axis=1, mode="clip")[..., None])
 
         if key_block < key_length:
             mixed = _over_key_blocks(grouped, keys, values, visible, scale, key_block)

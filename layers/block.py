@@ -7,7 +7,7 @@ from zoo.configs.decoder import BlockConfig, MoeConfig, NormConfig
 from zoo.errors import InputError
 from zoo.layers.layer_inputs import InputGate
 from zoo.layers.mixers.mixer import MIXERS, Lending, State, mixer_class
-from zoo.layers.mlp import GatedMlp
+from zoo.layers.mlp import GatedMlp, fed_through
 from zoo.layers.moe import MixtureOfExperts
 from zoo.layers.norms import RmsNorm, through
 from zoo.layers.rounding import rounded
@@ -38,7 +38,7 @@ class Block(Layer):
         x, normed, state = self.mix(x, span, state, tap)
         with jax.named_scope("feed_forward"):
             routing = self.route(normed, tap)
-            fed = self.feed_forward(normed) if routing is None else self.feed_forward(normed, routing)  # type: ignore[call-arg]
+            fed = fed_through(self.feed_forward, tap, normed, *([] if routing is None else [routing]))
         return self._finish(x, fed, span, tap), state, routing
 
     @jax.named_scope("mixer")
@@ -65,7 +65,7 @@ class Block(Layer):
     ) -> jax.Array:
         """The layer's output, from what `mix` gave and the sum of routed experts that ran elsewhere."""
         assert isinstance(self.feed_forward, MixtureOfExperts)
-        return self._finish(x, self.feed_forward.complete(normed, routed), span, tap)
+        return self._finish(x, self.feed_forward.complete(normed, routed, tap), span, tap)
 
     def _finish(self, x: jax.Array, fed: jax.Array, span: Span | None, tap: Tap) -> jax.Array:
         x = rounded(x + tap("feed_forward_output", self._branch(through(self.feed_forward_output_norm, fed), x)))

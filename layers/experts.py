@@ -20,7 +20,7 @@ from zoo.layers.gating import swiglu
 from zoo.layers.kernels import expert_tiles, thin_experts, tpu, weight_runs
 from zoo.layers.kernels.dispatch import cuda_generation, in_place_of, on_cpu, with_gradient_of
 from zoo.layers.linear import project, widened_for
-from zoo.layers.mesh import DATA, WEIGHT_AXES, AnyMesh, dividing, mesh_of
+from zoo.layers.mesh import ROW_AXES, WEIGHT_AXES, AnyMesh, dividing, mesh_of
 from zoo.layers.quantized import Matrix, Quantized, row_products, take_rows
 from zoo.layers.router import Routing
 from zoo.layers.weights import Layer, weight
@@ -50,7 +50,7 @@ class Experts(Layer):
         banks = self.gate_up[...], self.down[...]
         if (mesh := mesh_of(banks)) is not None:
             return _apply_on_mesh(mesh, x, routing, *banks, self.gating)
-        return apply_experts(x, routing, *banks, self.gating)
+        return apply_experts(x, routing, *banks, self.gating, banks[1].shape[0])
 
 
 def _apply_on_mesh(
@@ -60,22 +60,26 @@ def _apply_on_mesh(
 
     So no buffer depends on the skew, and no token can be dropped.
     """
-    axes, rows = dividing(mesh, down.shape[0], WEIGHT_AXES), P(dividing(mesh, len(x), [DATA]))
+    axes, rows = dividing(mesh, down.shape[0], WEIGHT_AXES), P(dividing(mesh, len(x), ROW_AXES))
+    among = down.shape[0]
 
     def apply_own(x: jax.Array, routing: Routing, gate_up: Matrix, down: Matrix) -> jax.Array:
         ids = routing.ids - (lax.axis_index(axes) * down.shape[0] if axes else 0)
         own = routing._replace(ids=jnp.where(ids < 0, NO_EXPERT, ids))
-        return lax.psum(apply_experts(x, own, gate_up, down, gating), axes)
+        return lax.psum(apply_experts(x, own, gate_up, down, gating, among), axes)
 
     specs: Any = {"in_specs": (rows, rows, P(axes), P(axes)), "out_specs": rows}
     return jax.shard_map(apply_own, mesh=mesh, check_vma=False, **specs)(x, routing, gate_up, down)
 
 
-def apply_experts(x: jax.Array, routing: Routing, gate_up: Matrix, down: Matrix, gating: Gating = SWIGLU) -> jax.Array:
-    """As `Experts`, in whichever way reads the fewest bytes."""
+def apply_experts(
+    x: jax.Array, routing: Routing, gate_up: Matrix, down: Matrix, gating: Gating = SWIGLU, among: int | None = None
+) -> jax.Array:
+    """As `Experts`, in whichever way reads the fewest bytes.
+
+    Only given the number of experts that the choices are `among` may it take the memory to widen the whole banks.
+    """
     ids, weights = (part.reshape(-1, part.shape[-1]) for part in routing)
-    if _suits_widening(x, ids.size, gate_up, down):
-        gate_up, down = widened_for(x, gate_up), widened_for(x, down)
     # Tiles widen quantised weights first, so they pay off later.
     has_kernel = expert_tiles.supports(x, gate_up, down)
     most_choices = down.shape[0] * (2 if isinstance(down, Quantized) else 0.5 if has_kernel else 1)
@@ -85,15 +89,21 @@ def apply_experts(x: jax.Array, routing: Routing, gate_up: Matrix, down: Matrix,
     run = functools.partial(apply, gating=gating)
     if apply is apply_by_tiles and not has_kernel and _suits_in_place(ids.size, gate_up, down):
         run = with_gradient_of(run, functools.partial(apply_in_place, gating=gating))  # type: ignore[assignment]
-    if thin_experts.supports(x, ids.size, gate_up, down):
+    if among and ids.size >= TOKENS_WORTH_WIDENING * among and _can_widen(x, gate_up, down):
+        run = with_gradient_of(run, functools.partial(_apply_widened, gating=gating))  # type: ignore[assignment]
+    elif thin_experts.supports(x, ids.size, gate_up, down):
         run = in_place_of(run, functools.partial(_apply_thinly, gating=gating))  # type: ignore[assignment]
     return run(x.reshape(-1, x.shape[-1]), ids, weights, gate_up, down).reshape(x.shape)
 
 
-def _suits_widening(x: jax.Array, choices: int, *banks: Matrix) -> bool:
-    """Whether whole banks are best widened for the tiles' kernel."""
-    many = choices >= TOKENS_WORTH_WIDENING * banks[0].shape[0]
-    return many and all(weight_runs.can_widen(x, bank) for bank in banks) and expert_tiles.fits(banks[1])
+def _can_widen(x: jax.Array, gate_up: Matrix, down: Matrix) -> bool:
+    return weight_runs.can_widen(x, gate_up) and weight_runs.can_widen(x, down) and expert_tiles.fits(down)
+
+
+def _apply_widened(
+    x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: Matrix, down: Matrix, gating: Gating
+) -> jax.Array:
+    return apply_by_tiles(x, ids, weights, widened_for(x, gate_up), widened_for(x, down), gating)
 
 
 def _apply_thinly(

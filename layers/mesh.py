@@ -2,6 +2,8 @@
 
 `data` splits rows. Weights split along their first axis, over `expert` and `tensor` together. Between projections a
 mixer splits its heads over `tensor`, and its rows over `expert` too. An axis that does not divide a size is left out.
+
+`fsdp` splits rows as `data` does, and stored weights too, which are gathered along it where they are used.
 """
 
 import itertools
@@ -14,8 +16,9 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-DATA, EXPERT, TENSOR = AXES = "data", "expert", "tensor"
-WEIGHT_AXES = EXPERT, TENSOR
+DATA, FSDP, EXPERT, TENSOR = AXES = "data", "fsdp", "expert", "tensor"
+ROW_AXES, WEIGHT_AXES = (DATA, FSDP), (EXPERT, TENSOR)
+_STORAGE_AXES = *WEIGHT_AXES, FSDP
 
 Axes = tuple[str, ...]
 AnyMesh = Mesh | AbstractMesh
@@ -41,8 +44,8 @@ def dividing(mesh: AnyMesh, size: int, axes: Sequence[str]) -> Axes:
 def weight_split(mesh: AnyMesh, logical_axis: str | None, size: int) -> tuple[Axes, int]:
     """The axes that split a matrix's first axis, and its size on the mesh. Experts are padded, never replicated."""
     if logical_axis == "expert":
-        size += -size % ways(mesh, WEIGHT_AXES)
-    return () if logical_axis is None else dividing(mesh, size, WEIGHT_AXES), size
+        size += -size % ways(mesh, _STORAGE_AXES)
+    return () if logical_axis is None else dividing(mesh, size, _STORAGE_AXES), size
 
 
 def mixer_split(mesh: AnyMesh, batch: int, heads: int) -> tuple[Axes, Axes]:
@@ -57,11 +60,11 @@ def laid_out(tree: Tree, mesh: AnyMesh | None, *axes: Axes) -> Tree:
 
 
 def by_rows(x: jax.Array, mesh: AnyMesh | None, *, split_last: bool = False) -> jax.Array:
-    """[batch, ..., width] split over `data`, and with `split_last` as the rows of the matrix that made it."""
+    """[batch, ..., width] split by rows, and with `split_last` as the rows of the matrix that made it."""
     if mesh is None or x.ndim < 2:
         return x
     last = dividing(mesh, x.shape[-1], WEIGHT_AXES) if split_last else ()
-    return laid_out(x, mesh, dividing(mesh, len(x), [DATA]), *[()] * (x.ndim - 2), last)
+    return laid_out(x, mesh, dividing(mesh, len(x), ROW_AXES), *[()] * (x.ndim - 2), last)
 
 
 def per_head_share(

@@ -11,10 +11,11 @@ from zoo.layers.experts import Experts, weighted_sum
 from zoo.layers.kernels import thin_experts
 from zoo.layers.kernels.dispatch import in_place_of
 from zoo.layers.linear import Linear, in_float32
-from zoo.layers.mlp import GatedMlp
+from zoo.layers.mlp import GatedMlp, fed_through
 from zoo.layers.norms import RmsNorm, through
 from zoo.layers.rounding import rounded
 from zoo.layers.router import Router, Routing
+from zoo.layers.taps import NO_TAP, Tap
 from zoo.layers.weights import Layer
 
 _OWN_NORMS = ("router", "experts", "experts_output", "shared", "shared_output")
@@ -30,12 +31,12 @@ class MixtureOfExperts(Layer):
         norm = config.own_norms
         self.norms = nnx.Dict({name: RmsNorm(width, norm) for name in _OWN_NORMS}) if norm else None
 
-    def __call__(self, x: jax.Array, routing: Routing | None = None) -> jax.Array:
+    def __call__(self, x: jax.Array, routing: Routing | None = None, tap: Tap = NO_TAP) -> jax.Array:
         """[..., width] -> the same. A given `routing` takes the place of the router's."""
         routing = Routing(*self.router(self.router_input(x))) if routing is None else routing
-        if self._fits_one_kernel(x, routing):
+        if not tap.watches("neurons") and self._fits_one_kernel(x, routing):
             return in_place_of(MixtureOfExperts._in_turn, MixtureOfExperts._side_by_side)(self, x, routing)
-        return self._in_turn(x, routing)
+        return self._in_turn(x, routing, tap)
 
     def router_input(self, x: jax.Array) -> jax.Array:
         return x if self.norms is None else self._normed("router", x) * x.shape[-1] ** -0.5
@@ -43,19 +44,19 @@ class MixtureOfExperts(Layer):
     def experts_input(self, x: jax.Array) -> jax.Array:
         return self._normed("experts", x)
 
-    def complete(self, x: jax.Array, total: jax.Array) -> jax.Array:
+    def complete(self, x: jax.Array, total: jax.Array, tap: Tap = NO_TAP) -> jax.Array:
         """The layer's output, given the sum of the routed experts."""
         total = self._normed("experts_output", total)
         if self.shared is not None:
             gate = 1 if self.shared_gate is None else jax.nn.sigmoid(in_float32(self.shared_gate, x))
-            total += gate * self._normed("shared_output", self.shared(self._normed("shared", x)))
+            total += gate * self._normed("shared_output", fed_through(self.shared, tap, self._normed("shared", x)))
         return rounded(total.astype(x.dtype))
 
     def _normed(self, name: str, x: jax.Array) -> jax.Array:
         return x if self.norms is None else through(self.norms[name], jnp.asarray(x))
 
-    def _in_turn(self, x: jax.Array, routing: Routing) -> jax.Array:
-        return self.complete(x, self.experts(self.experts_input(x), routing))
+    def _in_turn(self, x: jax.Array, routing: Routing, tap: Tap = NO_TAP) -> jax.Array:
+        return self.complete(x, self.experts(self.experts_input(x), routing), tap)
 
     def _fits_one_kernel(self, x: jax.Array, routing: Routing) -> bool:
         """The kernel reads the weights, and so would pass over a bias, or a module in the place of one of ours."""

@@ -16,6 +16,8 @@ class Span(NamedTuple):
 
     The rest is there only for layers whose configs ask for it: `positions` [3, batch, length], the layer's
     `own_input` [batch, length, input width], and what it has `borrowed` from an earlier one.
+
+    Where a row packs several texts, `firsts` [batch, length] has the column at which each token's own begins.
     """
 
     starts: jax.Array
@@ -24,6 +26,7 @@ class Span(NamedTuple):
     positions: jax.Array | None = None
     own_input: jax.Array | None = None
     borrowed: Any = None
+    firsts: jax.Array | None = None
 
     @classmethod
     def of(cls, x: jax.Array, rope: RopeConfig = _NARROWEST_ROPE) -> "Span":

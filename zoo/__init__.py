@@ -16,7 +16,7 @@ from zoo.errors import (
 )
 
 if TYPE_CHECKING:
-    from zoo.api.finetuning import finetune
+    from zoo.api.finetuning import finetune, grpo
     from zoo.api.inspection import choose, inspect
     from zoo.api.loading import load, random
     from zoo.api.model import Model
@@ -54,6 +54,7 @@ _HOMES = {
     "load": "api.loading",
     "random": "api.loading",
     "finetune": "api.finetuning",
+    "grpo": "api.finetuning",
     "inspect": "api.inspection",
     "choose": "api.inspection",
     "Model": "api.model",
@@ -135,6 +136,7 @@ __all__ = [
     "ZooError",
     "choose",
     "finetune",
+    "grpo",
     "hybrid",
     "inspect",
     "load",

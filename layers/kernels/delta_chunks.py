@@ -288,7 +288,8 @@ def _scan_chunks(
     )(
         *(queries, keys, values, solve, read),
         *(decay if decay.ndim == 3 else decay.reshape(batch, heads, -1) for decay in decays),
-        decays[by_channel][..., -1],
+        # A head's decay over each chunk. By channel, it is not read.
+        (decays[1] if by_channel else decays[0])[..., -1],
         state,
     )
 

@@ -49,7 +49,10 @@ def step(
             thread.barrier()
             return nothing
 
-        thread.loop(length, in_turn) if length > 1 else one_token(thread, 0, *places)
+        if length == 1:
+            one_token(thread, 0, *places)
+        else:
+            thread.loop(length, in_turn)
 
     def one_token(thread: Thread, position: Any, inputs: Any, state: Any, outputs: Place, shared: Any) -> None:
         row, key_head = thread.block // config.key_heads, thread.block % config.key_heads

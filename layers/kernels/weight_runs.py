@@ -32,7 +32,8 @@ def readable(matrix: Any) -> bool:
     count, size = packed.runs(matrix.columns, group)
     whole = count * size == matrix.columns and (group or size) % _PACKED_COLUMNS == 0
     in_words = size * min(packed.planes) % 32 == 0 and matrix.values.shape[-1] % 4 == 0
-    return packed.table is None and whole and in_words and (size <= _PACKED_COLUMNS or len(packed.planes) == 1)
+    is_linear = packed.table is None and packed.factor_type == jnp.int8 and type(packed).widen is Packed.widen
+    return is_linear and whole and in_words and (size <= _PACKED_COLUMNS or len(packed.planes) == 1)
 
 
 def place_in(dense_row: Place, matrix: Any, run: Any, further: int, eight: Any) -> Place:

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from zoo.configs.decoder import AttentionConfig, NormConfig
 from zoo.configs.rope import RopeConfig
-from zoo.layers.attend import attend, score_bytes
+from zoo.layers.attend import attend, pattern_of, score_bytes, weighted_values
 from zoo.layers.linear import Linear, split_segments
 from zoo.layers.mixers.mixer import Lending, Mixer
 from zoo.layers.norms import RmsNorm, through, unit_rms
@@ -19,7 +19,13 @@ from zoo.layers.rounding import rounded
 from zoo.layers.span import Span
 from zoo.layers.taps import NO_TAP, Tap
 
-HEAD_OUTPUTS = {"head_outputs": "each head's result, before the output projection"}
+ATTENTION_VALUES = {
+    "queries": "each head's query, after any norm and rotation",
+    "keys": "each key head's key, likewise",
+    "values": "each value head's value",
+    "attention": "how much of each position's value each head takes",
+    "head_outputs": "each head's result, before the output projection",
+}
 
 
 class KeyValues(NamedTuple):
@@ -41,7 +47,7 @@ class Seen(NamedTuple):
 
 
 class Attention(Mixer, config=AttentionConfig, kind="attention"):
-    named_values = HEAD_OUTPUTS
+    named_values, packs = ATTENTION_VALUES, True
 
     def __init__(self, config: AttentionConfig, width: int, norm: NormConfig) -> None:
         self.config, self.eps = config, norm.eps
@@ -82,13 +88,16 @@ class Attention(Mixer, config=AttentionConfig, kind="attention"):
         else:
             keys, values = (part.reshape(batch, length, config.kv_heads, -1) for part in (others[0], others[-1]))
             values = rounded(unit_rms(values, self.eps).astype(x.dtype)) if config.value_norm else values
-            seen, state = _with_earlier(state, KeyValues(turned(through(self.key_norm, keys)), values), span, config)
+            fresh = KeyValues(tap("keys", turned(through(self.key_norm, keys))), tap("values", values))
+            seen, state = _with_earlier(state, fresh, span, config)
         positions: Any = span.positions
         ahead = positions[1] - positions[0] if config.looks_ahead and length > 1 else None
-        queries, (keys, values) = turned(through(self.query_norm, queries)), seen.held
-        mixed = attend(
-            queries, keys, values, seen.ends, seen.starts, window=config.window, scale=config.scale, ahead=ahead
-        )
+        queries, (keys, values) = tap("queries", turned(through(self.query_norm, queries))), seen.held
+        options: Any = {"window": config.window, "scale": config.scale, "ahead": ahead}
+        if tap.watches("attention"):
+            mixed = weighted_values(tap("attention", pattern_of(queries, keys, seen.ends, **options)), values)
+        else:
+            mixed = attend(queries, keys, values, seen.ends, seen.starts, firsts=span.firsts, **options)
         if config.gated:
             mixed = (rounded(mixed) * rounded(jax.nn.sigmoid(gates.astype(jnp.float32)))).astype(x.dtype)
         output = self.out(tap("head_outputs", rounded(mixed)).reshape(batch, length, -1))

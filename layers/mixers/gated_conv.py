@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from zoo.configs.decoder import GatedConvConfig, NormConfig
 from zoo.layers.linear import Linear
 from zoo.layers.mixers.mixer import Mixer
-from zoo.layers.mixers.short_conv import ShortConv, next_tail
+from zoo.layers.mixers.short_conv import ShortConv, convolved, next_tail
 from zoo.layers.rounding import rounded
 from zoo.layers.span import Span
 from zoo.layers.taps import NO_TAP, Tap
@@ -19,6 +19,7 @@ class GatedConv(Mixer, config=GatedConvConfig, kind="gated_conv"):
     """Its state is the convolution's last inputs, [batch, kernel - 1, channels]."""
 
     named_values: ClassVar = {"conv_output": "the convolution's result, before the output gate"}
+    packs = True
 
     def __init__(self, config: GatedConvConfig, width: int, norm: NormConfig) -> None:
         self.config = config
@@ -37,5 +38,5 @@ class GatedConv(Mixer, config=GatedConvConfig, kind="gated_conv"):
         tail = self.empty_state(self.config, len(x), x.shape[1], x.dtype) if state is None else state
         input_gate, output_gate, values = jnp.split(self.inputs(x), 3, axis=-1)
         gated = rounded(input_gate * values)
-        convolved = tap("conv_output", self.conv(gated, tail).astype(x.dtype))
-        return self.out(rounded(output_gate * convolved)), next_tail(gated, tail, span.counts)
+        mixed = tap("conv_output", convolved(self.conv, gated, tail, span.firsts).astype(x.dtype))
+        return self.out(rounded(output_gate * mixed)), next_tail(gated, tail, span.counts)

@@ -8,8 +8,7 @@ from jax.typing import DTypeLike
 
 from zoo.configs.decoder import DeltaNetConfig, KdaConfig, NormConfig
 from zoo.layers.linear import Linear, split_segments
-from zoo.layers.mixers.delta_net import DELTA_RULE_VALUES, RecurrentState, convolved_heads
-from zoo.layers.mixers.delta_rule import delta_rule
+from zoo.layers.mixers.delta_net import DELTA_RULE_VALUES, RecurrentState, convolved_heads, recalled
 from zoo.layers.mixers.mixer import Mixer
 from zoo.layers.mixers.short_conv import ShortConv, next_tail
 from zoo.layers.norms import RmsNorm
@@ -25,7 +24,7 @@ def _step_biases(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 class Kda(Mixer, config=KdaConfig, kind="kda"):
-    named_values = DELTA_RULE_VALUES
+    named_values, packs = DELTA_RULE_VALUES, True
 
     def __init__(self, config: KdaConfig, width: int, norm: NormConfig) -> None:
         self.config = config
@@ -63,15 +62,10 @@ class Kda(Mixer, config=KdaConfig, kind="kda"):
         conv_tail = next_tail(jnp.concatenate(qkv, axis=-1), state.conv_tail, span.counts)
         as_delta_net = DeltaNetConfig(config.heads, config.heads, config.head_dim, config.head_dim, config.conv_kernel)
 
-        valid = span.valid(length)[..., None]
         step = (step.astype(jnp.float32) + self.step_bias[...]).reshape(by_head)
         log_decay = config.min_log_decay * jax.nn.sigmoid(jnp.exp(self.log_rate[...])[:, None] * step)
-        mixed, memory = tap.recurrence("state", delta_rule)(
-            *convolved_heads(as_delta_net, self.conv, projected, state.conv_tail),
-            jnp.where(valid[..., None], tap("log_decay", log_decay), 0),
-            jnp.where(valid, tap("beta", rounded(jax.nn.sigmoid(beta.astype(jnp.float32)))), 0),
-            state.memory,
-        )
+        heads = convolved_heads(as_delta_net, self.conv, projected, state.conv_tail, span.firsts)
+        mixed, memory = recalled(heads, log_decay, beta, state.memory, span, tap)
         gated = self.norm(mixed).reshape(gates.shape) * rounded(jax.nn.sigmoid(gates.astype(jnp.float32)))
-        heads = tap("head_outputs", rounded(gated.astype(x.dtype)).reshape(mixed.shape))
-        return self.out(heads.reshape(gated.shape)), RecurrentState(conv_tail, rounded(memory))
+        outputs = tap("head_outputs", rounded(gated.astype(x.dtype)).reshape(mixed.shape))
+        return self.out(outputs.reshape(gated.shape)), RecurrentState(conv_tail, rounded(memory))

@@ -1,5 +1,6 @@
 """Gated latent attention. Every head's keys and values are projections of one latent, which is all that is cached."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -9,10 +10,10 @@ from jax.typing import DTypeLike
 from zoo.configs.decoder import LatentAttentionConfig, NormConfig
 from zoo.configs.rope import RopeConfig
 from zoo.layers.adapted import as_array
-from zoo.layers.attend import attend, score_bytes
+from zoo.layers.attend import attend, pattern_of, score_bytes, weighted_values
 from zoo.layers.kernels import causal_attention, cudnn_attention
 from zoo.layers.linear import Linear, contract, split_segments
-from zoo.layers.mixers.attention import HEAD_OUTPUTS
+from zoo.layers.mixers.attention import ATTENTION_VALUES
 from zoo.layers.mixers.mixer import Mixer
 from zoo.layers.norms import RmsNorm
 from zoo.layers.rounding import rounded
@@ -33,7 +34,7 @@ class Latents(NamedTuple):
 
 
 class LatentAttention(Mixer, config=LatentAttentionConfig, kind="latent_attention"):
-    named_values = HEAD_OUTPUTS
+    named_values, packs = ATTENTION_VALUES, True
 
     def __init__(self, config: LatentAttentionConfig, width: int, norm: NormConfig) -> None:
         self.config = config
@@ -67,6 +68,9 @@ class LatentAttention(Mixer, config=LatentAttentionConfig, kind="latent_attentio
         queries = self.query(x if self.query_norm is None else self.query_norm(*query_latent))
         plain, turned = jnp.split(queries.reshape(batch, length, config.heads, -1), [config.plain_dim], axis=-1)
         turned = rounded(span.rotation.apply_to_neighbours(turned))
+        if tap.watches("queries"):
+            queries = tap("queries", jnp.concatenate([plain, turned], axis=-1))
+            plain, turned = jnp.split(queries, [config.plain_dim], axis=-1)
         latents, shared_keys = jnp.split(entries, [config.latent_dim], axis=-1)
         shared_keys = rounded(span.rotation.apply_to_neighbours(shared_keys[:, :, None])[:, :, 0])
         entries = jnp.concatenate([self.latent_norm(latents), shared_keys], axis=-1)
@@ -74,7 +78,8 @@ class LatentAttention(Mixer, config=LatentAttentionConfig, kind="latent_attentio
             state = Latents(span.append(state.entries, entries))
             entries = state.entries.astype(x.dtype)
         is_matrix = type(self.key_value) is Linear and self.key_value.bias is None
-        mix = self.absorbed if is_matrix and length <= _MOST_ABSORBED_QUERIES else self.expanded
+        absorbs = is_matrix and length <= _MOST_ABSORBED_QUERIES and not tap.watches("attention")
+        mix = self.absorbed if absorbs else functools.partial(self.expanded, tap=tap)
         gated = mix(plain, turned, entries, span) * jax.nn.sigmoid(gates.astype(jnp.float32))[..., None]
         return self.out(tap("head_outputs", rounded(gated.astype(x.dtype))).reshape(batch, length, -1)), state
 
@@ -91,7 +96,9 @@ class LatentAttention(Mixer, config=LatentAttentionConfig, kind="latent_attentio
         mixed = self._attend(queries, entries[:, :, None], entries[:, :, None], span)
         return contract("bqhl,hdl->bqhd", mixed[..., : config.latent_dim], to_values)
 
-    def expanded(self, plain: jax.Array, turned: jax.Array, entries: jax.Array, span: Span) -> jax.Array:
+    def expanded(
+        self, plain: jax.Array, turned: jax.Array, entries: jax.Array, span: Span, tap: Tap = NO_TAP
+    ) -> jax.Array:
         """As `absorbed`, through each head's own keys and values."""
         config = self.config
         by_head = (*entries.shape[:2], config.heads)
@@ -99,6 +106,8 @@ class LatentAttention(Mixer, config=LatentAttentionConfig, kind="latent_attentio
         keys, values = jnp.split(self.key_value(latents).reshape(*by_head, -1), [config.plain_dim], axis=-1)
         shared_keys = jnp.broadcast_to(shared_keys[:, :, None], (*by_head, config.rope_dim))
         queries, keys = jnp.concatenate([plain, turned], axis=-1), jnp.concatenate([keys, shared_keys], axis=-1)
+        if tap.watches("attention"):
+            return weighted_values(tap("attention", pattern_of(queries, keys, span.counts, scale=self._scale)), values)
         by_cudnn = cudnn_attention.supports(queries, keys) and not causal_attention.supports(queries, values)
         if by_cudnn and config.value_dim < config.key_dim:
             # It takes only values that are as wide as the keys.
@@ -106,5 +115,9 @@ class LatentAttention(Mixer, config=LatentAttentionConfig, kind="latent_attentio
         return self._attend(queries, keys, values, span)[..., : config.value_dim]
 
     def _attend(self, queries: jax.Array, keys: jax.Array, values: jax.Array, span: Span) -> jax.Array:
-        scale = self.config.score_gain * self.config.key_dim**-0.5
-        return attend(queries, keys, values, span.starts + span.counts, span.starts, scale=scale)
+        ends = span.starts + span.counts
+        return attend(queries, keys, values, ends, span.starts, scale=self._scale, firsts=span.firsts)
+
+    @property
+    def _scale(self) -> float:
+        return self.config.score_gain * self.config.key_dim**-0.5

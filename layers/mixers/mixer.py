@@ -35,6 +35,8 @@ class Mixer(Layer):
     kind: ClassVar[str]
     # The values that it shows its tap, each with what it means.
     named_values: ClassVar[Mapping[str, str]] = {}
+    # Whether it keeps apart the texts that `span.firsts` marks.
+    packs: ClassVar[bool] = False
 
     def __init_subclass__(cls, config: type | None = None, kind: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)

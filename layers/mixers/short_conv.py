@@ -1,5 +1,7 @@
 """The causal depthwise convolution of linear-attention and convolution mixers."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -13,16 +15,25 @@ class ShortConv(Layer):
         self.weight = weight((kernel, channels), (None, "heads"), _tap_uniform)
         self.bias = weight((channels,), ("heads",), zeros) if bias else None
 
-    def __call__(self, x: jax.Array, tail: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, tail: jax.Array, firsts: jax.Array | None = None) -> jax.Array:
         """The convolution of x [batch, length, channels] in float32, by default followed by SiLU.
 
-        `tail` [batch, kernel - 1, channels] holds the inputs before x.
+        `tail` [batch, kernel - 1, channels] holds the inputs before x. A token sees none before its `firsts`.
         """
         taps, length = self.weight[...].astype(jnp.float32), x.shape[1]
         history = jnp.concatenate([tail.astype(x.dtype), x], axis=1)
-        mixed = sum(history[:, shift : shift + length].astype(jnp.float32) * tap for shift, tap in enumerate(taps))
+        shifted = [history[:, shift : shift + length].astype(jnp.float32) for shift in range(len(taps))]
+        if firsts is not None:
+            earlier = (jnp.arange(length) - firsts)[..., None]
+            shifted = [jnp.where(earlier >= len(taps) - 1 - shift, one, 0) for shift, one in enumerate(shifted)]
+        mixed = sum(one * tap for one, tap in zip(shifted, taps, strict=True))
         mixed = rounded(jnp.asarray(mixed if self.bias is None else mixed + self.bias[...]))
         return rounded(jax.nn.silu(mixed)) if self.silu else mixed
+
+
+def convolved(conv: Any, x: jax.Array, tail: jax.Array, firsts: jax.Array | None) -> jax.Array:
+    """A user's module takes no `firsts`."""
+    return conv(x, tail) if firsts is None else conv(x, tail, firsts)
 
 
 def next_tail(x: jax.Array, tail: jax.Array, counts: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """Conversations and adapters for the tests of training."""
 
 import dataclasses
+import json
 
 import jax
 import numpy as np
@@ -12,6 +13,22 @@ from zoo.training import combine, partition
 def chat(*texts):
     """The user and the assistant take turns."""
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def logged(folder, key="loss"):
+    """Of the steps that have it."""
+    records = map(json.loads, (folder / "loss.jsonl").read_text().splitlines())
+    return [record[key] for record in records if key in record]
+
+
+def interrupting(step):
+    """A callback that ends the run as Ctrl-C would."""
+
+    def callback(record):
+        if record["step"] == step:
+            raise KeyboardInterrupt
+
+    return callback
 
 
 def stirred(model, seed=0):

@@ -22,7 +22,7 @@ IMAGE = {"type": "image"}
 
 
 def example_of(processor, row):
-    return Dataset([row], processor, Recipe()).take(range(1))[0]
+    return Dataset([row], processor, Recipe())[0][0]
 
 
 def learnt_texts(processor, messages, **fields):

@@ -15,7 +15,7 @@ from PIL import Image
 import zoo
 from tests.support.compare import assert_close
 from tests.support.tiny import edit_json, picture, token_ids
-from tests.support.training import chat
+from tests.support.training import chat, logged
 from zoo.cli import main
 from zoo.training.dataset import Dataset
 from zoo.training.recipe import Recipe
@@ -39,10 +39,6 @@ main(sys.argv[1:])
 def write_rows(path, rows):
     path.write_text("".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows))
     return path
-
-
-def logged(folder, key="loss"):
-    return [json.loads(line)[key] for line in (folder / "loss.jsonl").read_text().splitlines()]
 
 
 def contents(folder):
@@ -199,7 +195,7 @@ def test_every_bad_example_is_reported_with_its_line_before_anything_is_written(
         {"messages": [{"role": "human", "content": "?"}]},
         ROWS[0] | {"images": ["absent.png"]},
         ROWS[0] | {"image_path": "one.png"},
-        {"text": "plain"},
+        {"sentence": "plain"},
         [1],
     ]
     with pytest.raises(zoo.InputError) as raised:
@@ -212,7 +208,7 @@ def test_every_bad_example_is_reported_with_its_line_before_anything_is_written(
         "'human'",
         "absent.png",
         '"images"',
-        "has text",
+        "has sentence",
         "list",
     ]
     assert heading.startswith("8 of the 9 examples") and not (tmp_path / "run").exists()
@@ -256,7 +252,8 @@ def test_a_file_as_people_save_it_is_the_same_data(hybrid, tmp_path):
 
 def test_each_epoch_takes_every_example_once_in_a_new_order(small):
     def order(recipe):
-        taken = Dataset(ROWS, small.processor, recipe).take(range(14))
+        dataset = Dataset(ROWS, small.processor, recipe)
+        taken = [dataset[index][0] for positions in (range(5), range(5, 14)) for index in dataset.shuffled(positions)]
         return [small.tokenizer.decode(example.prompt.token_ids[example.learnt]).lower() for example in taken]
 
     found = order(Recipe())

@@ -12,8 +12,8 @@ import zoo
 from tests.support.compare import assert_close
 from tests.support.tiny import VOCAB, token_ids, widened
 from tests.support.training import stirred
+from zoo.steps.logprobs import logprobs_of
 from zoo.training import Batch, TrainState, gradients, partition, train_step
-from zoo.training.loss import cross_entropy
 
 IDS = token_ids(4, 16)
 VALID = np.arange(16) < np.array([[16], [3], [9], [0]])
@@ -37,7 +37,8 @@ def test_the_loss_in_runs_is_the_whole_loss_and_never_holds_all_logits(small):
     weights, head = rng.random((2, 501), np.float32), small.params["decoder"]["head"]
 
     def in_runs(head, hidden):
-        return cross_entropy(small.config.decoder, {"head": head}, hidden, targets, weights, most_logits=20 * VOCAB)
+        found = logprobs_of(small.config.decoder, {"head": head}, hidden, targets, most_logits=20 * VOCAB)
+        return -(found * weights).sum()
 
     def whole(head, hidden):
         return (optax.softmax_cross_entropy_with_integer_labels(hidden @ head["weight"].T, targets) * weights).sum()

@@ -73,9 +73,11 @@ from zoo.steps.checks import (
     checked_mask,
     require_decoder,
 )
+from zoo.steps.logprobs import token_logprobs
 from zoo.steps.session import DecodeSession, SessionSetup
 from zoo.training import lora
 from zoo.training.adapter_files import open_adapter, read_adapter, write_adapter
+from zoo.training.hosts import on_first_process
 from zoo.training.lora import has_adapter
 from zoo.training.recipe import checked_number
 
@@ -385,6 +387,19 @@ class Model:
         return check_overflow("logits", steps.logits(self.config, params, inputs, positions), self.dtype)
 
     @with_auto_axes
+    def token_logprobs_fn(self, params: Params, inputs: Any) -> jax.Array:
+        """Float32 [batch, length - 1]: of each token after the first, given the real ones before it. Padding has 0.
+
+        It is pure, and neither it nor its gradient ever holds the logits of all positions.
+        """
+        inputs = self._checked_inputs(params, inputs)
+        if self.lm_head_token_ids is not None:
+            raise InputError("log-probabilities need the whole head; load the model without lm_head_token_ids")
+        if not is_traced(inputs.valid):
+            check_context(np.asarray(inputs.valid).sum(axis=1).max(), self.config.decoder.context_length)
+        return check_overflow("log-probabilities", token_logprobs(self.config, params, inputs), self.dtype)
+
+    @with_auto_axes
     def init_cache(self, batch: int = 1, capacity: int = 2048, *, dtype: DTypeLike | None = None) -> Cache:
         """An empty cache with room for `capacity` tokens in each of `batch` rows, and keys and values in `dtype`."""
         sizes = whole_number("batch", batch), whole_number("capacity", capacity)
@@ -469,6 +484,13 @@ class Model:
         require_decoder(params)
         hidden = as_vectors("hidden states", hidden, None, self.config.decoder.width, self.dtype)
         return check_overflow("logits", decoder.head(self.config.decoder, params["decoder"], hidden), self.dtype)
+
+    @with_auto_axes
+    def unembed(self, params: Params, hidden: Any) -> jax.Array:
+        """As `lm_head`, for the output of any layer: the final norm comes first. This is the logit lens."""
+        require_decoder(params)
+        hidden = as_vectors("hidden states", hidden, None, self.config.decoder.width, self.dtype)
+        return check_overflow("logits", decoder.unembed(self.config.decoder, params["decoder"], hidden), self.dtype)
 
     def create_decode_session(
         self,
@@ -570,7 +592,15 @@ class Model:
         if xp is np:
             check_context(counts.max(), self.config.decoder.context_length)
         extent = Extent(counts, counts, length, np.arange(batch), batch)
-        plan = Plan(self.config, self.dtype, extent, records, as_edits(edit), has_pictures=bool(inputs.pictures))
+        plan = Plan(
+            self.config,
+            self.dtype,
+            extent,
+            records,
+            as_edits(edit),
+            has_pictures=bool(inputs.pictures),
+            in_one_pass=True,
+        )
         wanted = {r.name: columns if r.positions is None else extent.wanted(r.name, r.positions) for r in records}
         recorded = steps.forward(self.config, params, inputs, plan.probe(wanted)).recorded
         real = {name: (listed >= 0) & (listed < counts[:, None]) for name, listed in wanted.items()}
@@ -639,7 +669,12 @@ class Model:
     ) -> None:
         """Write the adapter alone, in PEFT's format. `base_model` tells other tools what to load under it."""
         sites = self._adapted_sites()
-        write_adapter(folder, sites, lora.updates_in(self.params, sites), base_model=base_model, overwrite=overwrite)
+        updates = lora.updates_in(self.params, sites)
+        write = functools.partial(write_adapter, folder, sites, updates, base_model=base_model, overwrite=overwrite)
+        if self.mesh is not None and self.mesh.is_multi_process:
+            on_first_process(write)
+        else:
+            write()
 
     @with_auto_axes
     def merged(self) -> "Model":

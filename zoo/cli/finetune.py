@@ -22,6 +22,8 @@ _RECIPE = {
     "max_pixels": (int, "the largest area at which an image or frame is seen"),
     "seed": (int, "of the data's order and the adapter's start (0)"),
     "save_every": (int, "steps between checkpoints (100)"),
+    "validate_every": (int, "steps between passes over --validation (as --save-every)"),
+    "beta": (float, "DPO's hold on the first model, for rows with chosen and rejected (0.1)"),
 }
 
 
@@ -31,6 +33,7 @@ def add_parser(commands: Any) -> None:
     add_model_arguments(parser)
     parser.add_argument("data", metavar="DATA.jsonl", help='rows of {"messages": [...], "images": [...]}')
     parser.add_argument("out_dir", metavar="OUT_DIR", help="gets loss.jsonl, checkpoints/, and model/ or adapter/")
+    parser.add_argument("--validation", metavar="ROWS.jsonl", help="rows whose loss is logged, and not learnt")
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="carry on although the data or settings have changed")
     existing.add_argument("--overwrite", action="store_true", help="remove the run in OUT_DIR and start again")
@@ -44,6 +47,7 @@ def add_parser(commands: Any) -> None:
     group = parser.add_argument_group("recipe")
     for name, (kind, text) in _RECIPE.items():
         group.add_argument("--" + name.replace("_", "-"), type=kind, metavar="N", help=text)
+    group.add_argument("--pack", action="store_true", help="join a batch's examples, in place of padding each")
     group.add_argument("--no-remat", action="store_true", help="keep every layer's activations: faster, if they fit")
     parser.set_defaults(run=run)
 
@@ -55,6 +59,6 @@ def run(args: argparse.Namespace) -> None:
     if args.lora_rank is not None:
         targets = args.lora_target or "all-linear"
         model = model.with_lora(args.lora_rank, alpha=args.lora_alpha, targets=targets, seed=args.seed or 0)
-    options = {name: getattr(args, name) for name in (*_RECIPE, "freeze", "resume", "overwrite")}
+    options = {name: getattr(args, name) for name in (*_RECIPE, "freeze", "resume", "overwrite", "validation", "pack")}
     zoo.finetune(model, args.data, args.out_dir, base_model=args.model, remat=not args.no_remat, **options)
     print(os.path.join(args.out_dir, "adapter" if args.lora_rank or args.adapter else "model"))

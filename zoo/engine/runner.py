@@ -16,14 +16,14 @@ from zoo.compiling import Wait, compile_ahead
 from zoo.configs.model import ModelConfig
 from zoo.engine import loop
 from zoo.inputs.tokenizer import Tokenizer
-from zoo.layers.kernels import mailbox, mosaic
+from zoo.layers.kernels import mailbox
 from zoo.layers.weights import Params
 from zoo.models.cache import Cache, empty_cache
 from zoo.models.decoder import dtype_of_decoder
 from zoo.models.offloaded import BorrowedExperts, offloaded_experts, with_experts_by_layer
 from zoo.models.placing import mesh_of_params
-from zoo.models.programs import SHARED_PROGRAMS, WITHOUT_TRITON, Programs
-from zoo.steps.tokens import runs_as_one_graph
+from zoo.models.programs import SHARED_PROGRAMS, Programs
+from zoo.steps.tokens import programs_for_passes, runs_as_one_graph
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,8 +63,7 @@ class Runner:
 
     @functools.cached_property
     def prefill_programs(self) -> Programs:
-        """A mesh has not been timed without Triton's products."""
-        return WITHOUT_TRITON if self.mesh is None and mosaic.available(self.dtype) else SHARED_PROGRAMS
+        return programs_for_passes(self.params["decoder"])
 
     def of_first_process(self, values: np.ndarray) -> np.ndarray:
         return multihost_utils.broadcast_one_to_all(values) if self.spans_processes else values

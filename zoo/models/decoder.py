@@ -109,6 +109,13 @@ def embed(config: DecoderConfig, params: Params, token_ids: jax.Array) -> jax.Ar
     return _look_up(config, params["embedding"], params.get("layer_inputs"), token_ids)
 
 
+def unembed(config: DecoderConfig, params: Params, hidden: jax.Array) -> jax.Array:
+    """As `head`, for a layer's output: the final norm comes first."""
+    return head(
+        config, params, bind(RmsNorm, config.width, config.norm, params=params["norm"])(hidden).astype(hidden.dtype)
+    )
+
+
 def head(config: DecoderConfig, params: Params, hidden: jax.Array, *, whole: bool = True) -> jax.Array:
     """[..., width] -> float32 logits [..., head rows]. On a mesh, `whole` gives each device all of them."""
     return _apply_head(config, params["embedding" if config.tied_head else "head"], hidden, whole)
@@ -150,12 +157,14 @@ def forward(
     probe: Probe | None = None,
     donate: bool = False,
     programs: Programs = SHARED_PROGRAMS,
+    firsts: jax.Array | None = None,
 ) -> Forward:
     """Run embeddings [batch, length, embedding width] at positions [3, batch, length], after what the cache holds.
 
     `valid` [batch, length] marks real tokens; padding may lie anywhere and touches no state. `additions[i]` is
     added to the output of layer i. Tokens past the cache's capacity are dropped, and set `cache.overflowed`.
-    `probe` records and edits named values, and `programs` keeps whatever this compiles.
+    `probe` records and edits named values, and `programs` keeps whatever this compiles. Rows that are padded on
+    the right and have no cache may pack several texts, which `firsts` marks as in `Span`.
     """
     bookkeeping = None if cache is None else dataclasses.replace(cache, layers=())
     (x, additions, rest), span, places, bookkeeping = programs.jit(_begin, static=(0,))(
@@ -169,7 +178,7 @@ def forward(
     x = first = tap("embeddings", x)
     run_block = programs.jit(_apply_block, static=(0, 1), donated=donated)
     own_inputs = config.layer_inputs and programs.jit(_own_inputs, static=(0,))(config, params["layer_inputs"], x, rest)
-    spans = _Spans(config, span, own_inputs or ())
+    spans = _Spans(config, span._replace(firsts=firsts), own_inputs or ())
     for index, block in enumerate(config.blocks):
         state = None if cache is None else cache.layers[index]
         layer, inside = params["blocks"][index], part(probe, in_layers, index)

@@ -23,7 +23,7 @@ from zoo.models import decoder
 from zoo.models.computation import Computation, trace
 from zoo.models.probe import TOWER_VALUES, Change, Probe, Site
 from zoo.probing.requests import Edit, Extent, Place, Record
-from zoo.probing.values import SOURCES, Value, values_of
+from zoo.probing.values import PATTERN, SOURCES, Value, values_of
 
 # By name: an array, or one for each layer.
 Values = dict[str, Any]
@@ -41,8 +41,9 @@ class Plan:
         edits: Sequence[Edit],
         *,
         has_pictures: bool,
+        in_one_pass: bool = False,
     ) -> None:
-        self._config, self._values = config, values_of(config, dtype)
+        self._config, self._values = config, values_of(config, dtype, extent.longest if in_one_pass else None)
         self.layers = {record.name: self._layers(record) for record in records}
         if not has_pictures and (unseen := [name for name in self.layers if name in TOWER_VALUES]):
             raise InputError(f"{unseen[0]} cannot be recorded, because the input has no image or video")
@@ -52,6 +53,9 @@ class Plan:
             for layer in self._layers(edit):
                 change = Change(*self._traced(edit, layer), *where)
                 self._changes[edit.name, layer] = (*self._changes.get((edit.name, layer), ()), change)
+        with_pattern = {*self.layers.get(PATTERN, ()), *(layer for name, layer in self._changes if name == PATTERN)}
+        if both := sorted(layer for layer in with_pattern if ("state", layer) in self._changes):
+            raise InputError(f"layer {both[0]}'s state is edited, so its outputs follow from no {PATTERN} pattern")
 
     def probe(self, wanted: Mapping[str, Any]) -> Probe:
         """With every edit, and recording each name in `wanted` at its positions [batch, n], padded to a bucket."""
@@ -75,7 +79,9 @@ class Plan:
         for name, layers in self.layers.items():
             value, asked = self._values[name], tuple(slice(size) for size in real[name].shape)
             arrays = {layer: recorded[name, layer][asked] for layer in layers}
-            if name == "logits":
+            if name == PATTERN:
+                arrays = {layer: array[..., : value.shapes[layer][1]] for layer, array in arrays.items()}
+            elif name == "logits":
                 arrays = {0: decoder.head(self._config.decoder, params["decoder"], arrays[0])}
             elif name == "expert_load":
                 arrays = {layer: _load(ids, real[name], *value.shapes[layer]) for layer, ids in arrays.items()}
@@ -84,6 +90,8 @@ class Plan:
 
     def _layers(self, request: Record | Edit) -> tuple[int, ...]:
         name, given = request.name, request.layers
+        if name == PATTERN and name not in self._values and "queries" in self._values:
+            raise InputError(f"{PATTERN} patterns need a whole text in one pass; probe the prompt and its reply")
         if name not in self._values:
             raise InputError(f"this {self._config.family} model has no {name}; it has {', '.join(self._values)}")
         value = self._values[name]
@@ -103,18 +111,22 @@ class Plan:
 
         def function(old: jax.Array, row: jax.Array, position: jax.Array) -> jax.Array:
             place = Place(row, position, layer if value.layered else None)
-            new = edit.function(old, place) if takes_place else edit.function(old)
+            own = old[..., : shape[-1]] if edit.name == PATTERN else old
+            new = edit.function(own, place) if takes_place else edit.function(own)
             if not isinstance(new, numbers.Real) and getattr(new, "shape", None) not in (shape, ()):
                 found = list(new.shape) if hasattr(new, "shape") else type(new).__name__
                 raise InputError(f"{what} sees one token, and must return a number or {list(shape)}, not {found}")
             new = jnp.broadcast_to(jnp.asarray(new).astype(value.dtype), shape)
+            if edit.name == PATTERN:
+                return old.at[..., : shape[-1]].set(new)
             if edit.name != "expert_ids":
                 return new
             (experts,) = self._values["router_logits"].shapes[layer]
             return jnp.where((new >= 0) & (new < experts), new, NO_EXPERT)
 
         index = jax.ShapeDtypeStruct((), jnp.int32)
-        computation, arrays = trace(what, function, jax.ShapeDtypeStruct(shape, value.dtype), index, index)
+        in_pass = (shape[0], length_bucket(shape[1])) if edit.name == PATTERN else shape
+        computation, arrays = trace(what, function, jax.ShapeDtypeStruct(in_pass, value.dtype), index, index)
         if "custom_vjp" in str(computation.jaxpr):
             # Its backward rule is no part of the digest, so another's program must never serve it.
             computation = dataclasses.replace(computation, digest=uuid.uuid4().bytes)

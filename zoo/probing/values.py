@@ -33,6 +33,7 @@ _MEANINGS = {
     "expert_ids": "the chosen experts",
     "expert_weights": "their shares",
     "expert_load": "how many of the selected tokens chose each expert",
+    "neurons": "the gated activations of a dense feed-forward, or of the shared expert",
     "feed_forward_output": "what the feed-forward adds to the residual stream",
     "hidden": "the layer's output",
     "final_hidden": "the result of the final norm",
@@ -40,6 +41,8 @@ _MEANINGS = {
 }
 # These are worked out from the record of another value, so they cannot be edited.
 SOURCES = {"expert_load": "expert_ids", "logits": "final_hidden"}
+# Its last axis has an entry for each position.
+PATTERN = "attention"
 _WITHOUT_LAYERS = ("tower_features", "embeddings", "final_hidden", "logits")
 _FLOAT32 = ("router_logits", "expert_weights", "logits")
 _INT32 = ("expert_ids", "expert_load")
@@ -67,8 +70,8 @@ class Value:
         return f"<{self.dtype.name} {shapes}{where}: {meanings()[self.name]}>"
 
 
-def values_of(config: ModelConfig, dtype: DTypeLike) -> dict[str, Value]:
-    """Those that this model has, in the order in which it computes them."""
+def values_of(config: ModelConfig, dtype: DTypeLike, length: int | None = None) -> dict[str, Value]:
+    """Those that this model has, in the order in which it computes them. `PATTERN` needs a whole text's `length`."""
     decoder, width = config.decoder, config.decoder.width
     shapes: dict[str, dict[int, Shape]] = {name: {} for name in meanings()}
     types: dict[str, DTypeLike] = {**dict.fromkeys(_FLOAT32, "float32"), **dict.fromkeys(_INT32, "int32")}
@@ -78,6 +81,7 @@ def values_of(config: ModelConfig, dtype: DTypeLike) -> dict[str, Value]:
             shapes[name][index] = shape
         for name, shown in _shown_by(block.mixer, width, decoder.norm, decoder.rope, jnp.dtype(dtype)).items():
             shapes[name][index], types[name] = shown.shape, shown.dtype
+    shapes[PATTERN] = {index: (heads, length) for index, (heads, _) in shapes[PATTERN].items()} if length else {}
     if (tower := config.vision) is not None:
         shapes |= {"tower_features": {0: (width,)}, **encoder_class(tower).value_shapes(tower)}
     return {name: Value(name, found, jnp.dtype(types.get(name, dtype))) for name, found in shapes.items() if found}
@@ -118,8 +122,9 @@ def _shown_by(
     mixer: MixerConfig, width: int, norm: NormConfig, rope: RopeConfig, dtype: jnp.dtype
 ) -> dict[str, jax.ShapeDtypeStruct]:
     """One token's part of each value that the mixer taps, from a trace that computes nothing."""
-    if isinstance(mixer, AttentionConfig):
-        mixer = dataclasses.replace(mixer, borrows=None)
+    if isinstance(mixer, AttentionConfig) and mixer.borrows:
+        shown = _shown_by(dataclasses.replace(mixer, borrows=None), width, norm, rope, dtype)
+        return {name: value for name, value in shown.items() if name not in ("keys", "values")}
     build, tap = mixer_class(mixer), _ShapeTap()
 
     def run() -> None:
@@ -140,4 +145,6 @@ def _in_block(block: BlockConfig, width: int) -> dict[str, Shape]:
     if isinstance(moe := block.feed_forward, MoeConfig):
         shapes |= dict.fromkeys(("router_logits", "expert_load"), (moe.experts,))
         shapes |= dict.fromkeys(("expert_ids", "expert_weights"), (moe.top_k,))
+    if mlp := moe.shared if isinstance(moe, MoeConfig) else moe:
+        shapes["neurons"] = (mlp.width,)
     return shapes

@@ -16,7 +16,9 @@ from zoo.encoders.encoder import encode, encode_probed, tower_part
 from zoo.inputs.batch import Inputs, is_traced
 from zoo.inputs.buckets import chunk_sizes, default_chunk, length_bucket
 from zoo.layers.kernels import mosaic
+from zoo.layers.kernels.weight_runs import readable
 from zoo.layers.mesh import mesh_of
+from zoo.layers.quantized import Quantized
 from zoo.layers.rope import text_rotation
 from zoo.layers.span import Span
 from zoo.layers.weights import Params
@@ -213,11 +215,19 @@ def runs_as_one_graph(params: Params, *operands: Any) -> bool:
     return get_opaque_trace_state() == untraced and not is_traced(embedding, operands)
 
 
+def programs_for_passes(params: Params, *operands: Any) -> Programs:
+    """Weights that our kernels cannot widen are widened in Triton's products. A mesh has not been timed without."""
+    if not runs_as_one_graph(params, *operands):
+        return SHARED_PROGRAMS
+    leaves = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Quantized))
+    return WITHOUT_TRITON if all(readable(x) for x in leaves if isinstance(x, Quantized)) else SHARED_PROGRAMS
+
+
 def forward(config: ModelConfig, params: Params, inputs: Inputs, probe: Probe | None = None) -> decoder.Forward:
     """One pass without a cache. Its results are padded to a bucket of lengths."""
     whole = [length_bucket(inputs.token_ids.shape[1])]
     embeddings, additions, valid, positions, in_tower = next(_chunks(config, params, inputs, whole, probe or {}))
-    programs = WITHOUT_TRITON if runs_as_one_graph(params["decoder"], embeddings) else SHARED_PROGRAMS
+    programs = programs_for_passes(params["decoder"], embeddings)
     placed = embeddings, positions, valid
     result = decoder.forward(
         config.decoder, params["decoder"], *placed, additions=additions, probe=probe, programs=programs

@@ -1,8 +1,9 @@
 """`Batch`: examples as arrays of a few shapes. Where the pictures lie is data, so moving them compiles nothing."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -27,6 +28,9 @@ class Batch:
     weights: Any  # [batch, length]: how much predicting each token counts
     pictures: Piece = None  # every array begins [pictures]
     sources: Any = None  # [batch, length, 2]: the picture, and the token of it, that stands here; or -1
+    firsts: Any = None  # [batch, length]: if rows pack several examples, the column at which each token's own begins
+    reference: Any = None  # [batch, length - 1]: the log-probabilities under the model that DPO or GRPO stays near
+    advantages: Any = None  # [batch]: for GRPO
 
     @classmethod
     def from_token_ids(cls, token_ids: Any, valid: Any = None, weights: Any = None) -> "Batch":
@@ -48,17 +52,33 @@ class Batch:
         return f"Batch(token_ids={list(np.shape(self.token_ids))}, pictures={pictures})"
 
 
-def micro_batches(config: ModelConfig, examples: Sequence[Example], rows: int, count: int) -> list[Batch]:
-    """`count` batches of one shape, with `rows` rows each. Rows past the last example are padding."""
-    if not 0 < len(examples) <= rows * count:
-        raise InputError(f"{count} batches of {rows} rows take 1 to {rows * count} examples, not {len(examples)}")
-    groups = [examples[start : start + rows] for start in range(0, rows * count, rows)]
-    length = length_bucket(max(map(len, examples)))
-    batches = [_text(group, rows, length) for group in groups]
-    most_pictures = max(sum(len(example.prompt.pictures) for example in group) for group in groups)
+class _Placed(NamedTuple):
+    example: Example
+    row: int
+    start: int
+
+
+def micro_batches(
+    config: ModelConfig, examples: Sequence[Any], rows: int, count: int, *, length: int | None = None, together: int = 1
+) -> list[Batch]:
+    """`count` batches of one shape, with `rows` rows each. Rows past the last example are padding.
+
+    A row packs `together` examples. An example that is None leaves no trace.
+    """
+    if not 0 < len(examples) <= (most := rows * count * together):
+        raise InputError(f"{count} batches of {rows} rows take 1 to {most} examples, not {len(examples)}")
+    groups: list[list[_Placed]] = [[] for _ in range(count)]
+    for index, start in enumerate(range(0, len(examples), together)):
+        own = [example for example in examples[start : start + together] if example is not None]
+        columns = itertools.accumulate(map(len, own), initial=0)
+        groups[index // rows] += map(_Placed, own, itertools.repeat(index % rows), columns)
+    placed = list(itertools.chain(*groups))
+    length = length or length_bucket(max(start + len(example) for example, _, start in placed))
+    batches = [_text(group, (rows, length), packed=together > 1) for group in groups]
+    most_pictures = max(sum(len(one.example.prompt.pictures) for one in group) for group in groups)
     if not most_pictures:
         return batches
-    pieces = [picture.patches for example in examples for picture in example.prompt.pictures]
+    pieces = [picture.patches for one in placed for picture in one.example.prompt.pictures]
     pieces = encoder_class(config.vision).alike(config.vision, pieces)
     # The spare places repeat a picture, whose features no token takes.
     alike, spare, count = iter(pieces), pieces[0], power_of_two(most_pictures)
@@ -74,25 +94,25 @@ def _stacked(pieces: Sequence[Piece]) -> Piece:
     return jax.tree.map(lambda *arrays: np.stack(arrays), *pieces)
 
 
-def _text(examples: Sequence[Example], rows: int, length: int) -> Batch:
-    shape = rows, length
-    batch = Batch(
-        np.zeros(shape, np.int32), np.zeros(shape, bool), np.zeros((3, *shape), np.int32), np.zeros(shape, np.float32)
-    )
-    for row, example in enumerate(examples):
-        real = slice(len(example))
-        batch.token_ids[row, real], batch.valid[row, real] = example.prompt.token_ids, True
-        batch.positions[:, row, real], batch.weights[row, real] = example.prompt.positions, example.learnt
-    return batch
+def _text(examples: Sequence[_Placed], shape: tuple[int, int], *, packed: bool) -> Batch:
+    token_ids, firsts = np.zeros((2, *shape), np.int32)
+    valid, positions, weights = np.zeros(shape, bool), np.zeros((3, *shape), np.int32), np.zeros(shape, np.float32)
+    for example, row, start in examples:
+        real = slice(start, start + len(example))
+        token_ids[row, real], valid[row, real], firsts[row, real] = example.prompt.token_ids, True, start
+        positions[:, row, real], weights[row, real] = example.prompt.positions, example.learnt
+        # Its first token would be predicted from the example before it.
+        weights[row, start] *= not start
+    return Batch(token_ids, valid, positions, weights, firsts=firsts if packed else None)
 
 
 def _with_pictures(
-    batch: Batch, examples: Sequence[Example], alike: Iterator[Piece], spare: Piece, count: int
+    batch: Batch, examples: Sequence[_Placed], alike: Iterator[Piece], spare: Piece, count: int
 ) -> Batch:
     sources = np.full((*batch.valid.shape, 2), -1, np.int32)
     pictures: list[Piece] = []
-    for row, example in enumerate(examples):
+    for example, row, first in examples:
         for _, start, tokens in example.prompt.pictures:
-            sources[row, start : start + tokens] = [(len(pictures), token) for token in range(tokens)]
+            sources[row, first + start : first + start + tokens] = [(len(pictures), token) for token in range(tokens)]
             pictures.append(next(alike))
     return dataclasses.replace(batch, pictures=_stacked(pictures + [spare] * (count - len(pictures))), sources=sources)

@@ -1,5 +1,7 @@
 """The ways in which training sets spell a conversation, as messages."""
 
+import itertools
+import operator
 import re
 import warnings
 from collections.abc import Mapping
@@ -8,45 +10,124 @@ from typing import Any
 from zoo.errors import InputError
 from zoo.inputs.cells import from_cell
 from zoo.inputs.messages import MediaKind, as_sources, is_given, read_messages
-from zoo.inputs.row_fields import PROMPT_FIELDS, given_fields, unread_inputs, with_system
+from zoo.inputs.row_fields import PROMPT_FIELDS, given_fields, unread_inputs
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
+_SPELLINGS = (
+    *("messages", "conversations", "prompt", "completion"),
+    *("instruction", "input", "output", "chosen", "rejected", "text"),
+)
 # Other trainers weigh or contrast rows by these. They may also be notes on a row that is sound without them.
 _NOT_APPLIED = ("weight", "sample_weight", "label", "kto_tag", "rejected", "rejected_response", "completion_mask")
 
 
-def conversation_of(row: Any) -> tuple[list[Any], dict[str, Any]]:
-    """A row's messages, and its other `PROMPT_FIELDS`."""
+def fields_of(row: Any) -> dict[str, Any]:
+    """A row's `PROMPT_FIELDS`."""
     if not isinstance(row, Mapping):
         raise InputError(f"a row must be an object with messages, not {type(row).__name__}")
     fields = given_fields(row, PROMPT_FIELDS)
     for name, remedy in unread_inputs(row, fields).items():
         raise InputError(f'"{name}" is not read: {remedy}')
-    for name in _NOT_APPLIED:
-        if is_given(value := from_cell(row.get(name))) and not (isinstance(value, int | float) and value == 1):
-            warnings.warn(f'a row\'s "{name}" is not read, so the row is learnt like any other', stacklevel=2)
-    return list(with_system(_messages_of(row), fields.get("system"))), fields
+    return fields
 
 
-def _messages_of(row: Mapping[Any, Any]) -> list[Any]:
-    """From "messages", or from "prompt" and "completion", each of which is one turn's content or a list of messages."""
-    values = {key: from_cell(row.get(key)) for key in ("messages", "conversations", "prompt", "completion")}
-    given = {key for key, value in values.items() if value is not None}
-    for key in [key for key in ("messages", "conversations") if key in given][:1]:
-        if not isinstance(values[key], list | tuple):
-            raise InputError(f'"{key}" must be a list of messages, not {type(values[key]).__name__}')
-        messages = [_from_sharegpt(from_cell(turn)) for turn in values[key]]
-        if is_given(values["completion"]) and _are_messages(messages) and messages[-1]["role"] != "assistant":
-            raise InputError(f'"completion" is not read beside "{key}"; add it to them as the assistant\'s turn')
-        return messages
-    if not given >= {"prompt", "completion"}:
-        found = ", ".join(sorted(str(key) for key, value in row.items() if value is not None)) or "nothing"
-        raise InputError(f'a row needs "messages", or "prompt" and "completion", and this one has {found}')
-    prompt, completion = (
-        values[key] if _are_messages(values[key]) else [{"role": role, "content": values[key]}]
-        for key, role in (("prompt", "user"), ("completion", "assistant"))
+def conversations_of(row: Mapping[Any, Any], *, wants_pairs: bool = False) -> list[list[Any]]:
+    """One conversation, or a chosen and a rejected one, or none if the row is plain "text".
+
+    A row that is a whole example without its "chosen" and "rejected" is a pair only for a run that `wants_pairs`.
+    """
+    values = _spellings(row)
+    prompt, answer = (
+        _prompt_in(values),
+        values.get("completion", values.get("output") if "instruction" in values else None),
     )
-    return [*({**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in prompt), *completion]
+    has_turns = bool(values.keys() & {"messages", "conversations"})
+    is_whole = _are_messages(prompt) and prompt[-1]["role"] == "assistant" if has_turns else answer is not None
+    is_pair = values.keys() >= {"chosen", "rejected"} and (wants_pairs or not is_whole)
+    for name in _NOT_APPLIED:
+        value = None if is_pair and name == "rejected" else from_cell(row.get(name))
+        if is_given(value) and not (isinstance(value, int | float) and value == 1):
+            hint = "; give beta to train by DPO" if name == "rejected" and "chosen" in values else ""
+            warnings.warn(f'a row\'s "{name}" is not read, so the row is learnt like any other{hint}', stacklevel=2)
+    if is_pair:
+        return _pair(prompt, *(_as_messages(values[name], "assistant") for name in ("chosen", "rejected")))
+    if wants_pairs:
+        raise InputError('beta is a setting of DPO, whose rows need "chosen" and "rejected"')
+    if has_turns:
+        if is_given(values.get("completion")) and _are_messages(prompt) and not is_whole:
+            key = "messages" if "messages" in values else "conversations"
+            raise InputError(f'"completion" is not read beside "{key}"; add it to them as the assistant\'s turn')
+        return [prompt]
+    if prompt is not None and answer is not None:
+        return [[*_unlearnt(prompt), *_as_messages(answer, "assistant")]]
+    if "text" in values:
+        return []
+    wanted = '"messages", or "prompt" and "completion", or "instruction" and "output", or "text"'
+    raise InputError(f"a row needs {wanted}, and this one has {_names_in(row)}")
+
+
+def question_in(row: Mapping[Any, Any]) -> list[Any]:
+    """The messages that a reply is to follow."""
+    if (prompt := _prompt_in(_spellings(row))) is None:
+        raise InputError(f'a row needs "prompt", "messages" or "instruction", and this one has {_names_in(row)}')
+    if _are_messages(prompt) and prompt[-1]["role"] == "assistant":
+        raise InputError("the messages end with the assistant's turn, so nothing is left to reply to")
+    return prompt
+
+
+def _spellings(row: Mapping[Any, Any]) -> dict[str, Any]:
+    return {key: value for key in _SPELLINGS if (value := from_cell(row.get(key))) is not None}
+
+
+def _names_in(row: Mapping[Any, Any]) -> str:
+    return ", ".join(sorted(str(key) for key, value in row.items() if value is not None)) or "nothing"
+
+
+def _prompt_in(values: Mapping[str, Any]) -> Any:
+    """From "messages", ShareGPT's "conversations", "prompt", or Alpaca's "instruction" and "input"."""
+    for key in ("messages", "conversations"):
+        if key in values and not isinstance(values[key], list | tuple):
+            raise InputError(f'"{key}" must be a list of messages, not {type(values[key]).__name__}')
+        if key in values:
+            return [_from_sharegpt(from_cell(turn)) for turn in values[key]]
+    if "prompt" in values:
+        return _as_messages(values["prompt"], "user")
+    parts = [values[key] for key in ("instruction", "input") if key in values]
+    if "instruction" in values and not all(isinstance(part, str) for part in parts):
+        raise InputError('"instruction" and "input" must be text')
+    return _as_messages("\n\n".join(filter(None, parts)), "user") if "instruction" in values else None
+
+
+def _as_messages(value: Any, role: str) -> list[Any]:
+    """From one turn's content, one message, or a list of them."""
+    turns = [_from_sharegpt(from_cell(turn)) for turn in (value if isinstance(value, list | tuple) else [value])]
+    return turns if _are_messages(turns) else [{"role": role, "content": value}]
+
+
+def _pair(prompt: Any, chosen: list[Any], rejected: list[Any]) -> list[list[Any]]:
+    """Answers that are whole conversations bring their own prompt: the turns that they share."""
+    if chosen == rejected:
+        raise InputError('"chosen" and "rejected" are the same')
+    if chosen[0]["role"] != "assistant":
+        shared = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, chosen, rejected)))
+        own, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+        asked = (
+            [turn.get("content") for turn in prompt or () if turn["role"] == "user"] if _are_messages(prompt) else []
+        )
+        if not own or any(content not in [turn.get("content") for turn in own] for content in asked):
+            raise InputError('"chosen" and "rejected" are whole conversations, so both must begin with the prompt')
+        prompt = own
+    if not _are_messages(prompt):
+        raise InputError('beside "chosen" and "rejected", a row needs a "prompt" or "messages"')
+    if prompt[-1]["role"] == "assistant" and chosen and chosen[0]["role"] == "assistant":
+        raise InputError(
+            'the prompt ends with the assistant\'s turn, so "chosen" and "rejected" have nothing to answer'
+        )
+    return [[*_unlearnt(prompt), *answer] for answer in (chosen, rejected)]
+
+
+def _unlearnt(turns: list[Any]) -> list[Any]:
+    return [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
 
 
 def _from_sharegpt(turn: Any) -> Any:

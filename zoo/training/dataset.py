@@ -1,8 +1,12 @@
-"""A file of conversations, checked whole before training, and the order in which a run takes them."""
+"""A set of rows, checked whole before training, and the order in which a run takes them."""
 
+import array
 import functools
 import hashlib
 import os
+import pickle
+import tempfile
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,13 +14,11 @@ import numpy as np
 
 from zoo.display import progress_bar
 from zoo.errors import InputError
-from zoo.inputs.processor import Processor, PromptOptions
-from zoo.inputs.row_fields import options_with
+from zoo.inputs.processor import Processor
 from zoo.inputs.sources import source_name
 from zoo.jobs.jsonl import Line, rows_in
 from zoo.jobs.media import JobProcessor, MediaFiles
-from zoo.training.conversations import conversation_of
-from zoo.training.examples import Example, chat_example
+from zoo.training.examples import Example, examples_of, question_of
 from zoo.training.recipe import Recipe
 
 Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -24,66 +26,107 @@ _MOST_REPORTED = 10
 
 
 class Dataset:
-    """Holds rows, and makes each example when it is due, so that pictures need not fit in memory.
+    """Rows wait in a temporary file, and each becomes its examples when it is due, so none need fit in memory.
 
-    `digest` is of what the model would see, so it is the same however the file was saved.
+    A row is one example, or a chosen and a rejected one, or else, for `questions`, a prompt with nothing to learn.
+    `lengths` is [rows, examples of each]. `digest` is of what the model would see, however the file was saved.
     """
 
-    def __init__(self, data: Data, processor: Processor, recipe: Recipe, *, progress: bool | None = None) -> None:
+    def __init__(
+        self, data: Data, processor: Processor, recipe: Recipe, *, questions: bool = False, progress: bool | None = None
+    ) -> None:
         name, root, lines = _open(data)
         self._processor, self._recipe = JobProcessor(**vars(processor), files=MediaFiles(root)), recipe
-        self._rows: list[tuple[str, Any]] = []
-        self.has_pictures = False
-        problems, digest = [], hashlib.blake2b(digest_size=8)
+        self._rows: Any = [] if isinstance(data, list | tuple) else _Spool()
+        self._questions, self.has_pictures, self.has_pairs = questions, False, False
+        problems, failed, lengths, digest = list[str](), 0, array.array("i"), hashlib.blake2b(digest_size=8)
         for place, line in progress_bar("Checking examples", progress, iterable=lines, unit=" rows"):
             try:
                 if line.error is not None:
                     raise InputError(line.error)
-                example = self._example(place, line.value)
+                examples = self._examples(place, line.value)
+                if len(self) and self.has_pairs != (len(examples) == 2):
+                    raise InputError(f'{place}: "chosen" and "rejected" must be in every row, or in none')
             except InputError as error:
-                problems.append(str(error))
+                problems, failed = [*problems, str(error)][:_MOST_REPORTED], failed + 1
                 continue
             self._rows.append((place, line.value))
-            self.has_pictures |= bool(example.prompt.pictures)
-            digest.update(_content(example))
+            self.has_pairs = len(examples) == 2
+            for example in examples:
+                self.has_pictures |= bool(example.prompt.pictures)
+                lengths.append(len(example))
+                digest.update(_content(example) + (_columns(line.value) if questions else b""))
         if problems:
-            heading = f"{len(problems)} of the {len(problems) + len(self)} examples in {name} cannot be used:"
-            more = [f"and {len(problems) - _MOST_REPORTED} more"] if len(problems) > _MOST_REPORTED else []
-            raise InputError("\n  ".join([heading, *problems[:_MOST_REPORTED], *more]))
-        if not self._rows:
+            heading = f"{failed} of the {failed + len(self)} examples in {name} cannot be used:"
+            more = [f"and {failed - _MOST_REPORTED} more"] if failed > _MOST_REPORTED else []
+            raise InputError("\n  ".join([heading, *problems, *more]))
+        if not len(self):
             raise InputError(f"there are no examples in {name}")
-        self.digest = digest.hexdigest()
+        self.lengths, self.digest = np.reshape(lengths, (len(self), -1)), digest.hexdigest()
 
     def __len__(self) -> int:
         return len(self._rows)
 
+    def __getitem__(self, index: int) -> list[Example]:
+        return self._examples(*self.row(index))
+
+    def row(self, index: int) -> tuple[str, Any]:
+        """Its place, and the row as it was given."""
+        return self._rows[index]
+
     def format_1_digest(self) -> str:
         """Those runs did not learn the tokens with which a template opens an answer."""
         digest = hashlib.blake2b(digest_size=8)
-        for row in self._rows:
-            digest.update(_content(self._example(*row, with_opening=False)))
+        for index in range(len(self)):
+            digest.update(_content(self._examples(*self.row(index), with_opening=False)[0]))
         return digest.hexdigest()
 
-    def take(self, positions: range) -> list[Example]:
-        """From the endless series of epochs, each shuffled by the seed and its own number alone."""
-        indices = (_order(len(self), self._recipe.seed, at // len(self))[at % len(self)] for at in positions)
-        return [self._example(*self._rows[index]) for index in indices]
+    def shuffled(self, positions: range) -> np.ndarray:
+        """Indices from the endless series of epochs, each shuffled by the seed and its own number alone."""
+        count, first, stop = len(self), positions.start, positions.stop
+        epochs = range(first // count, (stop - 1) // count + 1)
+        orders = ((_order(count, self._recipe.seed, epoch), epoch * count) for epoch in epochs)
+        return np.concatenate([order[max(first - start, 0) : stop - start] for order, start in orders])
 
-    def _example(self, place: str, row: Any, *, with_opening: bool = True) -> Example:
-        budget = {"max_pixels": self._recipe.max_pixels}
+    def _examples(self, place: str, row: Any, *, with_opening: bool = True) -> list[Example]:
+        recipe = self._recipe
         try:
-            messages, fields = conversation_of(row)
-            options = options_with(PromptOptions(image_options=budget, video_options=budget), fields)
-            media = {name: fields.get(name) for name in ("images", "videos", "audios")}
-            example = chat_example(self._processor, messages, options, **media, with_opening=with_opening)
+            if self._questions:
+                examples = [question_of(self._processor, row, recipe.max_pixels)]
+            else:
+                options = {"wants_pairs": recipe.beta is not None, "with_opening": with_opening}
+                examples = examples_of(self._processor, row, recipe.max_pixels, **options)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
-        if len(example) > self._recipe.max_length:
+        if len(longest := max(examples, key=len)) > recipe.max_length:
             raise InputError(
-                f"{place}: {len(example)} tokens are more than max_length, {self._recipe.max_length}; "
-                f"shorten it, or raise max_length{' or lower max_pixels' if example.prompt.pictures else ''}"
+                f"{place}: {len(longest)} tokens are more than max_length, {recipe.max_length}; "
+                f"shorten it, or raise max_length{' or lower max_pixels' if longest.prompt.pictures else ''}"
             )
-        return example
+        return examples
+
+
+class _Spool:
+    """A list on the disk. What cannot be pickled, such as an open file, stays in memory."""
+
+    def __init__(self) -> None:
+        self._file, self._starts, self._held = tempfile.TemporaryFile(), array.array("q"), dict[int, Any]()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def append(self, item: Any) -> None:
+        try:
+            content = pickle.dumps(item)
+        except (pickle.PicklingError, TypeError, AttributeError):
+            content, self._held[len(self)] = b"", item
+        self._starts.append(self._file.seek(0, os.SEEK_END))
+        self._file.write(content)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: int) -> Any:
+        self._file.seek(self._starts[index])
+        return self._held[index] if index in self._held else pickle.load(self._file)
 
 
 def _open(data: Data) -> tuple[str, str, Iterable[tuple[str, Line]]]:
@@ -98,6 +141,12 @@ def _open(data: Data) -> tuple[str, str, Iterable[tuple[str, Line]]]:
 
 def _content(example: Example) -> bytes:
     return example.prompt.fingerprints().tobytes() + example.learnt.tobytes()
+
+
+def _columns(row: Any) -> bytes:
+    """The plain values, which a reward may read."""
+    items = row.items() if isinstance(row, Mapping) else ()
+    return repr(sorted((str(key), str(value)) for key, value in items if isinstance(value, str | int | float))).encode()
 
 
 @functools.lru_cache(maxsize=2)

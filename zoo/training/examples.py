@@ -1,4 +1,4 @@
-"""One conversation as tokens, with a mark on those that the assistant wrote."""
+"""A row of training data as tokens, with a mark on those that are learnt."""
 
 import contextlib
 import dataclasses
@@ -14,8 +14,9 @@ from zoo.inputs.cells import from_cell
 from zoo.inputs.messages import MediaKind, as_sources, read_messages
 from zoo.inputs.processor import Processor, PromptOptions
 from zoo.inputs.prompt import Prompt
+from zoo.inputs.row_fields import options_with, with_system
 from zoo.inputs.tokenizer import Tokenizer
-from zoo.training.conversations import with_media_placed
+from zoo.training.conversations import conversations_of, fields_of, question_in, with_media_placed
 
 # A private-use character, which no answer begins with.
 _STAND_IN = {"role": "assistant", "content": "\ue000"}
@@ -34,6 +35,49 @@ class Example:
 
     def __len__(self) -> int:
         return len(self.prompt)
+
+
+def examples_of(
+    processor: Processor, row: Any, max_pixels: int | None, *, wants_pairs: bool = False, with_opening: bool = True
+) -> list[Example]:
+    """One, or a chosen and a rejected one."""
+    fields = fields_of(row)
+    if not (conversations := conversations_of(row, wants_pairs=wants_pairs)):
+        if fields:
+            raise InputError(f'a row of plain "text" has no place for "{min(fields)}"; write it as "messages"')
+        return [text_example(processor, from_cell(row["text"]))]
+    (options, media), system = _options_and_media(fields, max_pixels), fields.get("system")
+    opened = (list(with_system(messages, system)) for messages in conversations)
+    return [chat_example(processor, messages, options, **media, with_opening=with_opening) for messages in opened]
+
+
+def question_of(processor: Processor, row: Any, max_pixels: int | None) -> Example:
+    """A prompt that awaits its reply. A bare string is one too."""
+    fields = fields_of(row := {"prompt": row} if isinstance(row, str) else row)
+    options, media = _options_and_media(fields, max_pixels)
+    messages = with_system(question_in(row), fields.get("system"))
+    messages = with_media_placed(messages, {name.removesuffix("s"): sources for name, sources in media.items()})  # type: ignore[misc]
+    prompt = processor.prepare(messages, options, **media)
+    return Example(prompt, np.zeros(len(prompt), bool))
+
+
+def _options_and_media(fields: Mapping[str, Any], max_pixels: int | None) -> tuple[PromptOptions, dict[str, Any]]:
+    budget = {"max_pixels": max_pixels}
+    options = options_with(PromptOptions(image_options=budget, video_options=budget), fields)
+    return options, {name: fields.get(name) for name in ("images", "videos", "audios")}
+
+
+def text_example(processor: Processor, text: Any) -> Example:
+    """A document, without the chat template. All of it is learnt, and so is the end token after it."""
+    if not isinstance(text, str) or not text.strip():
+        raise InputError(f'"text" must be a string with something in it, not {text!r:.40}')
+    prompt, tokenizer = processor.prepare(text, PromptOptions(raw=True)), processor.tokenizer
+    assert tokenizer is not None
+    if any(token in text for token in tokenizer.control_tokens):
+        warnings.warn('a control token in "text" is learnt as plain text; write chats as "messages"', stacklevel=2)
+    if tokenizer.eos_token_id not in (None, prompt.token_ids[-1]):
+        prompt = prompt.extended([tokenizer.eos_token_id])  # type: ignore[list-item]
+    return Example(prompt, np.ones(len(prompt), bool))
 
 
 def chat_example(

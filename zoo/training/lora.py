@@ -147,6 +147,10 @@ def has_adapter(params: Params) -> bool:
     return any(isinstance(leaf, Adapted) for _, leaf in leaves_of(params))
 
 
+def without_adapter(params: Params) -> Params:
+    return nest({path: leaf.base if isinstance(leaf, Adapted) else leaf for path, leaf in leaves_of(params)})
+
+
 def merge(params: Params) -> Params:
     """Plain arrays throughout. Quantised matrices are widened, since rounding again would lose most of an update."""
 

@@ -12,15 +12,16 @@ from jax import lax
 from zoo.configs.decoder import DecoderConfig
 from zoo.configs.model import ModelConfig
 from zoo.encoders.encoder import encode
-from zoo.layers.kernels.dispatch import on_cpu
+from zoo.errors import InputError
+from zoo.layers.mixers.mixer import declared, mixer_class
 from zoo.layers.weights import Params, replacements_in
 from zoo.models import decoder
 from zoo.models.probe import Probe, Recorded, Site, column_positions
 from zoo.models.programs import SHARED_PROGRAMS, Programs
+from zoo.steps.logprobs import logprobs_of
 from zoo.training.batch import Batch
+from zoo.training.objectives import predicted_weights
 
-# Logits held at once: 64 MB on a CPU and 512 MB elsewhere, in float32.
-_CPU_LOGITS, _ACCELERATOR_LOGITS = 2**24, 2**27
 # Small pictures go through the tower side by side, up to this many values of pixels.
 _VALUES_TOGETHER = 3 * 2**20
 
@@ -49,8 +50,18 @@ _REMATERIALIZED = _Rematerialized()
 
 def losses(config: ModelConfig, params: Params, batch: Batch, *, remat: bool = True) -> Losses:
     """Pure and differentiable. With `remat` a gradient holds one layer's activations at a time."""
+    (logprobs, balance), weights = batch_logprobs(config, params, batch, remat=remat), predicted_weights(batch)
+    return Losses(-jnp.sum(logprobs * weights) / jnp.where(weights.any(), weights.sum(), 1), balance, weights.sum())
+
+
+def batch_logprobs(
+    config: ModelConfig, params: Params, batch: Batch, *, remat: bool = True, temperature: float = 1.0
+) -> tuple[jax.Array, jax.Array]:
+    """[batch, length - 1] of each next token, and the balancing loss."""
+    if batch.firsts is not None:
+        check_packs(config.decoder, params["decoder"])
     embeddings, *additions = _streams(config, params, batch)
-    result = decoder.forward(
+    hidden, _, recorded = decoder.forward(
         config.decoder,
         params["decoder"],
         embeddings,
@@ -59,47 +70,20 @@ def losses(config: ModelConfig, params: Params, batch: Batch, *, remat: bool = T
         additions=additions,
         probe=_router_probe(config.decoder, params["decoder"], batch.valid),
         programs=_REMATERIALIZED if remat else SHARED_PROGRAMS,
+        firsts=batch.firsts,
     )
-    weights = predicted_weights(batch)
-    total = cross_entropy(config.decoder, params["decoder"], result.hidden[:, :-1], batch.token_ids[:, 1:], weights)
-    balance = balance_loss(config.decoder, result.recorded, batch.valid)
-    return Losses(total / jnp.where(weights.any(), weights.sum(), 1), balance, weights.sum())
+    targets = batch.token_ids[:, 1:]
+    logprobs = logprobs_of(config.decoder, params["decoder"], hidden[:, :-1], targets, temperature=temperature)
+    return logprobs, balance_loss(config.decoder, recorded, batch.valid)
 
 
-def predicted_weights(batch: Batch) -> jax.Array:
-    """[..., batch, length - 1]: the weight of each token that follows a real one."""
-    return jnp.where(batch.valid[..., :-1] & batch.valid[..., 1:], batch.weights[..., 1:], 0)
-
-
-def cross_entropy(
-    config: DecoderConfig,
-    params: Params,
-    hidden: jax.Array,
-    targets: jax.Array,
-    weights: jax.Array,
-    *,
-    most_logits: int | None = None,
-) -> jax.Array:
-    """The weighted sum over hidden [batch, length, width], a few columns at a time, in the gradient too."""
-    batch, length = targets.shape
-    vocab = config.head_rows
-    most_logits = most_logits or (_CPU_LOGITS if on_cpu() else _ACCELERATOR_LOGITS)
-    count = max(min(-(-batch * length * vocab // most_logits), length), 1)
-
-    def run_sum(run: tuple[jax.Array, ...]) -> jax.Array:
-        hidden, targets, weights = run
-        logits = decoder.head(config, params, hidden, whole=False)
-        # A masked sum, not a gather, so that a vocabulary split over devices stays split.
-        chosen = jnp.sum(jnp.where(targets[..., None] == jnp.arange(vocab), logits, 0), axis=-1)
-        return jnp.sum((jax.nn.logsumexp(logits, axis=-1) - chosen) * weights)
-
-    def in_runs(array: jax.Array) -> jax.Array:
-        padded = jnp.pad(array, [(0, -length % count if axis == 1 else 0) for axis in range(array.ndim)])
-        return padded.reshape(batch, count, -1, *array.shape[2:]).swapaxes(0, 1)
-
-    if count == 1:
-        return run_sum((hidden, targets, weights))
-    return lax.map(jax.checkpoint(run_sum), tuple(map(in_runs, (hidden, targets, weights)))).sum()
+def check_packs(config: DecoderConfig, params: Params) -> None:
+    """A module in the place of a layer, a mixer or a convolution might let one example see another."""
+    replaced = replacements_in(params["blocks"])
+    for index, block in enumerate(config.blocks):
+        is_foreign = replaced.keys() & {(index,), (index, "mixer"), (index, "mixer", "conv")}
+        if is_foreign or not declared(mixer_class(block.mixer), "packs"):
+            raise InputError(f"layer {index}'s mixer is not known to keep packed examples apart; train without pack")
 
 
 def balance_loss(config: DecoderConfig, recorded: Recorded, valid: jax.Array) -> jax.Array:

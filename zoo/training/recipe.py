@@ -11,7 +11,7 @@ import optax
 from zoo.errors import InputError
 from zoo.training.trainable import as_patterns
 
-_COUNTS = ("steps", "batch_size", "accumulate", "max_length", "max_pixels", "save_every")
+_COUNTS = ("steps", "batch_size", "accumulate", "max_length", "max_pixels", "save_every", "validate_every")
 _ABOVE_ZERO = ("epochs", "learning_rate", "clip")
 
 
@@ -34,13 +34,18 @@ class Recipe:
     seed: int = 0
     remat: bool = True
     save_every: int = 100
+    validate_every: int | None = None
+    pack: bool = False
+    beta: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "freeze", as_patterns(self.freeze, "freeze"))
-        for name in (*_COUNTS, *_ABOVE_ZERO, "warmup", "weight_decay", "balance_weight", "seed"):
+        for name in (*_COUNTS, *_ABOVE_ZERO, "warmup", "weight_decay", "balance_weight", "seed", "beta"):
             if (value := getattr(self, name)) is not None:
                 whole, positive = name in (*_COUNTS, "seed"), name in (*_COUNTS, *_ABOVE_ZERO)
                 object.__setattr__(self, name, checked_number(name, value, whole=whole, positive=positive))
+        if self.pack not in (True, False):
+            raise InputError(f"pack must be true or false, not {self.pack!r}")
         if self.warmup > 1:
             raise InputError(f"warmup is a share of the steps, from 0 to 1, not {self.warmup:g}")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -22,21 +23,22 @@ from zoo.layers.adapted import Adapted
 from zoo.layers.weights import Params, leaves_of
 from zoo.models.fingerprint import bit_sum_fingerprint, digest, fingerprint, format_1_repr
 from zoo.training.dataset import Dataset
+from zoo.training.hosts import leads, on_first_process
 from zoo.training.recipe import Recipe
 from zoo.training.trainable import Trainable
 
 # These decide how a run is done, and not what comes of it.
-_INCIDENTAL = ("remat", "save_every", "max_length")
+_INCIDENTAL = ("remat", "save_every", "max_length", "validate_every", "pack")
 
 FORMAT_VERSION = 2
 # The manifest goes last when a run is removed, so that what is left is never mistaken for someone else's.
 _OWN_NAMES = ("checkpoints", "loss.jsonl", "model", "adapter", "run.json")
 # A checkpoint means nothing under other values of these.
-_FIXED = ("base model", "trained weights")
+_FIXED = ("base model", "trained weights", "objective")
 
 
 class RunFolder:
-    """Files with other names than ours are left alone."""
+    """Files with other names than ours are left alone. Of several processes, only the first writes."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         if scheme_of(os.fspath(folder)):
@@ -56,13 +58,19 @@ class RunFolder:
         overwrite: bool,
     ) -> Iterator[list[str]]:
         """Makes the folder this run's for the length of the block. Gives the names of the settings that changed."""
-        try:
+        changed: list[str] = []
+
+        def claim(held: contextlib.ExitStack) -> None:
             self.path.mkdir(parents=True, exist_ok=True)
-            with locked(self.path) as is_free:
-                if not is_free:
-                    raise CheckpointError(f"another run is using {self.path}")
-                remove_leftovers(self.path)
-                yield self._claim(settings, in_format_1, resume, overwrite)
+            if not held.enter_context(locked(self.path)):
+                raise CheckpointError(f"another run is using {self.path}")
+            remove_leftovers(self.path)
+            changed.extend(self._claim(settings, in_format_1, resume, overwrite))
+
+        try:
+            with contextlib.ExitStack() as held:
+                on_first_process(functools.partial(claim, held))
+                yield changed
         except OSError as error:
             raise CheckpointError(f"cannot write to {self.path}: {error}") from None
 
@@ -77,11 +85,12 @@ class RunFolder:
         return self._read().get("saved_step")
 
     def note_saved(self, step: int | None) -> None:
-        self._write(self._read() | {"saved_step": step})
+        if leads():
+            self._write(self._read() | {"saved_step": step})
 
     def rewind_log(self, step: int) -> None:
         """Drops the steps that will be done again, and a line that a kill cut short."""
-        records = [line.value for line in read_lines(str(self.log))] if self.log.exists() else []
+        records = [line.value for line in read_lines(str(self.log))] if leads() and self.log.exists() else []
         kept = [record for record in records if isinstance(record, dict) and record.get("step", 0) <= step]
         if len(kept) < len(records):
             write_whole(self.log, map(encode_line, kept))

@@ -13,7 +13,8 @@ from jax import lax
 from zoo.configs.model import ModelConfig
 from zoo.layers.weights import Params
 from zoo.training.batch import Batch
-from zoo.training.loss import losses, predicted_weights
+from zoo.training.loss import batch_logprobs
+from zoo.training.objectives import CROSS_ENTROPY, Figures, Objective, predicted_weights
 from zoo.training.trainable import Trainable, combine
 
 # A loss scale halves at each overflow, and doubles every so many steps up to this.
@@ -43,7 +44,7 @@ class TrainState:
 
 
 class Metrics(NamedTuple):
-    """Scalars. `loss` is `cross_entropy` plus the weighted `balance`; a step that is not `finite` learnt nothing."""
+    """Scalars. `loss` is the objective's plus the weighted `balance`; a step that is not `finite` learnt nothing."""
 
     loss: jax.Array
     cross_entropy: jax.Array
@@ -67,26 +68,47 @@ def gradients(
 
     The backward pass runs on the loss times `loss_scale`, which keeps small gradients within float16's range.
     """
+    options: Any = {"balance_weight": balance_weight, "remat": remat, "loss_scale": loss_scale}
+    return objective_gradients(CROSS_ENTROPY, config, trainable, frozen, batches, **options)[:2]
+
+
+def objective_gradients(
+    objective: Objective,
+    config: ModelConfig,
+    trainable: Trainable,
+    frozen: Params,
+    batches: Batch | Sequence[Batch],
+    *,
+    balance_weight: float = 0.0,
+    remat: bool = True,
+    loss_scale: float | jax.Array = 1.0,
+) -> tuple[Trainable, Metrics, Figures]:
+    """As `gradients`, for any objective. Last come the means of its other figures."""
     batches = [batches] if isinstance(batches, Batch) else batches
     stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *batches)
-    tokens = predicted_weights(stacked).sum()
+    tokens, count = predicted_weights(stacked).sum(), objective.count(stacked)
 
     @functools.partial(jax.grad, has_aux=True)
-    def gradient(trainable: Trainable, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        own = losses(config, combine(trainable, frozen), batch, remat=remat)
-        terms = jnp.stack([own.cross_entropy, own.balance]) * own.tokens / jnp.where(tokens > 0, tokens, 1)
-        return loss_scale * (terms[0] + balance_weight * terms[1]), terms
+    def gradient(trainable: Trainable, batch: Batch) -> tuple[jax.Array, Figures]:
+        params = combine(trainable, frozen)
+        logprobs, balance = batch_logprobs(config, params, batch, remat=remat, temperature=objective.temperature)
+        shares = predicted_weights(batch) / jnp.where(tokens > 0, tokens, 1)
+        terms = {name: one / jnp.where(count > 0, count, 1) for name, one in objective.sums(logprobs, batch).items()}
+        terms |= {"cross_entropy": -jnp.sum(logprobs * shares), "balance": balance * shares.sum()}
+        terms["loss"] += balance_weight * terms["balance"]
+        return loss_scale * terms["loss"], terms
 
-    def accumulate(sums: Any, batch: Batch) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, sums, gradient(trainable, batch)), None
+    def accumulate(total: Trainable, batch: Batch) -> tuple[Trainable, Figures]:
+        own, terms = gradient(trainable, batch)
+        return jax.tree.map(jnp.add, total, own), terms
 
     if len(batches) == 1:
         total, terms = gradient(trainable, batches[0])
     else:
-        (total, terms), _ = lax.scan(accumulate, (jax.tree.map(jnp.zeros_like, trainable), jnp.zeros(2)), stacked)
-    total = jax.tree.map(lambda part: part / loss_scale, total)
-    loss, norm = terms[0] + balance_weight * terms[1], optax.tree.norm(total)
-    return total, Metrics(loss, terms[0], terms[1], tokens, norm, jnp.isfinite(loss) & jnp.isfinite(norm))
+        total, terms = lax.scan(accumulate, jax.tree.map(jnp.zeros_like, trainable), stacked)
+    total, terms = jax.tree.map(lambda part: part / loss_scale, total), jax.tree.map(jnp.sum, terms)
+    (loss, *parts), norm = map(terms.pop, ("loss", "cross_entropy", "balance")), optax.tree.norm(total)
+    return total, Metrics(loss, parts[0], parts[1], tokens, norm, jnp.isfinite(loss) & jnp.isfinite(norm)), terms
 
 
 def train_step(
@@ -104,14 +126,28 @@ def train_step(
 
     After a step that is not finite, the state's own loss scale is lower, so the same batches may be tried again.
     """
+    options: Any = {"balance_weight": balance_weight, "remat": remat, "loss_scale": loss_scale}
+    return objective_step(CROSS_ENTROPY, config, optimizer, state, frozen, batches, **options)[:2]
+
+
+def objective_step(
+    objective: Objective,
+    config: ModelConfig,
+    optimizer: optax.GradientTransformation,
+    state: TrainState,
+    frozen: Params,
+    batches: Batch | Sequence[Batch],
+    *,
+    loss_scale: float = 1.0,
+    **options: Any,
+) -> tuple[TrainState, Metrics, Figures]:
+    """As `train_step`, for any objective."""
     scale = loss_scale if state.loss_scale is None else loss_scale * state.loss_scale
 
-    def at(trainable: Trainable) -> tuple[Trainable, Metrics]:
-        return gradients(
-            config, trainable, frozen, batches, balance_weight=balance_weight, remat=remat, loss_scale=scale
-        )
+    def at(trainable: Trainable) -> tuple[Trainable, Metrics, Figures]:
+        return objective_gradients(objective, config, trainable, frozen, batches, loss_scale=scale, **options)
 
-    total, metrics = at(state.trainable)
+    total, metrics, figures = at(state.trainable)
     # Polyak's step, schedules that watch the loss and line searches need these; the others pass over them.
     extra = {"value": metrics.loss, "grad": total, "value_fn": lambda trainable: at(trainable)[1].loss}
     update = optax.with_extra_args_support(optimizer).update
@@ -125,4 +161,4 @@ def train_step(
     if state.loss_scale is not None:
         factor = jnp.where(finite, jnp.where(state.step % _DOUBLING_STEPS, 1, 2), 0.5)
         state = dataclasses.replace(state, loss_scale=jnp.minimum(state.loss_scale * factor, _LARGEST_LOSS_SCALE))
-    return state, metrics._replace(finite=finite)
+    return state, metrics._replace(finite=finite), figures
