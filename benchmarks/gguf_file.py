@@ -20,6 +20,13 @@ from benchmarks.perplexity import perplexity, prose
 from zoo.layers.quantized import bytes_of
 
 LENGTH = 512
+GRANITE_NAMES = {f"attn_{name}": f"self_attn.{name[0]}_proj.weight" for name in ("q", "k", "v", "output")} | {
+    "attn_norm": "input_layernorm.weight",
+    "ffn_norm": "post_attention_layernorm.weight",
+    "ffn_gate_inp": "block_sparse_moe.router.weight",
+    "gate_up": "block_sparse_moe.experts.gate_up_proj",
+    "ffn_down_exps": "block_sparse_moe.experts.down_proj",
+}
 
 
 def perplexities(model: Any, file: Path, count: int) -> tuple[float, float]:
@@ -35,11 +42,33 @@ def perplexities(model: Any, file: Path, count: int) -> tuple[float, float]:
     return perplexity(model, rows, LENGTH // 2), theirs
 
 
-def their_logits(file: Path, ids: np.ndarray) -> np.ndarray:
+def granite_weights(file: Path, config: Any) -> dict[str, np.ndarray]:
+    """Under transformers' names, since it does not open Granite's GGUF files itself."""
+    import gguf
+
+    stored = {one.name: gguf.dequantize(one.data, one.tensor_type) for one in gguf.GGUFReader(file).tensors}
+    weights = dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), stored["token_embd.weight"])
+    weights["model.norm.weight"] = stored["output_norm.weight"]
+    for index in range(config.num_hidden_layers):
+        own = {name.split(".")[2]: array for name, array in stored.items() if name.startswith(f"blk.{index}.")}
+        own["gate_up"] = np.concatenate([own["ffn_gate_exps"], own["ffn_up_exps"]], axis=1)
+        for name, heads in (("attn_q", config.num_attention_heads), ("attn_k", config.num_key_value_heads)):
+            # llama.cpp turns neighbouring channels, and transformers the two halves of a head.
+            own[name] = own[name].reshape(heads, -1, 2, config.hidden_size).swapaxes(1, 2).reshape(own[name].shape)
+        weights |= {f"model.layers.{index}.{theirs}": own[name] for name, theirs in GRANITE_NAMES.items()}
+    return weights
+
+
+def their_logits(file: Path, original: str, ids: np.ndarray) -> np.ndarray:
     import torch
     import transformers
 
-    peer = transformers.AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, dtype=torch.float32)
+    config, build = transformers.AutoConfig.from_pretrained(original), transformers.AutoModelForCausalLM
+    if config.model_type == "granitemoe":
+        peer = build.from_pretrained(original, dtype=torch.float32)
+        peer.load_state_dict({name: torch.tensor(array) for name, array in granite_weights(file, config).items()})
+    else:
+        peer = build.from_pretrained(file.parent, gguf_file=file.name, dtype=torch.float32)
     with torch.no_grad():
         return peer(torch.tensor(ids)).logits.numpy()
 
@@ -64,7 +93,7 @@ if __name__ == "__main__":
     print(f"{len(ids)} tokens, the original's: {ids == zoo.load(args.original).tokenizer.encode(prose())}")
     ours, theirs = perplexities(model, args.file, args.pieces)
     print(f"perplexity {ours:.3f}; llama.cpp's {theirs:.3f} ({ours / theirs - 1:+.2%})", flush=True)
-    logits = their_logits(args.file, row := np.array([ids[:64]]))
+    logits = their_logits(args.file, args.original, row := np.array([ids[:64]]))
     print(
         f"logits differ from transformers' by {np.linalg.norm(model.logits(row) - logits) / np.linalg.norm(logits):.1e}"
     )

@@ -59,7 +59,7 @@ def dpo_side(args: argparse.Namespace) -> Iterator[Figures]:
         """The model's own wrong replies are the rejected ones."""
         drawn = zip(data, replies_to(model, data, temperature=0.7, seed=0), strict=True)
         pairs = [row | {"chosen": row["answer"], "rejected": text} for row, text in drawn if text != row["answer"]]
-        return zoo.finetune(model.with_lora(8), pairs, folder, learning_rate=args.learning_rate, beta=args.beta)
+        return zoo.finetune(model.with_lora(8), pairs, folder, learning_rate=3e-4, beta=0.02)
 
     yield from improvement(train, 4 * args.steps)
 
@@ -68,7 +68,7 @@ def grpo_side(args: argparse.Namespace) -> Iterator[Figures]:
     import zoo
 
     def train(model: Any, data: list[dict[str, Any]], folder: str) -> Any:
-        recipe = {"max_new_tokens": NEW_TOKENS, "accumulate": 2, "learning_rate": args.learning_rate}
+        recipe = {"max_new_tokens": NEW_TOKENS, "accumulate": 2, "learning_rate": 1e-3}
         return zoo.grpo(model.with_lora(8), data, likeness, folder, callback=show, **recipe)
 
     def show(record: dict[str, float]) -> None:
@@ -80,6 +80,4 @@ def grpo_side(args: argparse.Namespace) -> Iterator[Figures]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--learning-rate", type=float, default=1e-3)
-    parser.add_argument("--beta", type=float, default=0.1, help="of DPO")
     harness.compare(parser, {"dpo": dpo_side, "grpo": grpo_side})

@@ -221,7 +221,7 @@ def test_the_default_mesh_and_bad_ones(on, folder):
     assert on(Mesh(jax.devices()[2:4], ("tensor",))).mesh.size == 2
     for mesh, message in [
         ("data=2,expert=3", "needs 6 devices, but JAX has 8"),
-        ("data=2,model=4", "among data, expert, tensor"),
+        ("data=2,model=4", "among data, fsdp, expert, tensor"),
         ("data=2,data=4", "each once"),
         (Mesh(jax.devices(), ("x",)), r"it has \['x'\]"),
         ("data=0", "must be a jax.sharding.Mesh"),
