@@ -54,6 +54,9 @@ def test_editing_a_pattern_equals_editing_the_value_that_it_hides(hybrid):
     found = hybrid.probe(inputs, ["logits", Record("attention", positions=-1)], edit=unread)
     assert found["attention"][1].shape == (2, 1, 6, 13) and not found["attention"][1][1, ..., 10:].any()
     assert_close(found["logits"], hybrid.probe(inputs, edit=Edit("values", lambda _: 0, positions=4))["logits"])
+    by_column = hybrid.probe(inputs, ["attention"], edit=unread)["attention"][1]
+    assert_close(by_column[1, -1, :, 3:], found["attention"][1][1, 0, :, :10])
+    assert not by_column[1, ..., :3].any()
     assert relative_error(found["logits"][0], hybrid.logits(inputs)[0]) > 0.01
 
 

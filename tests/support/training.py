@@ -21,12 +21,12 @@ def logged(folder, key="loss"):
     return [record[key] for record in records if key in record]
 
 
-def interrupting(step):
-    """A callback that ends the run as Ctrl-C would."""
+def failing_at(step):
+    """A callback that has lost its server."""
 
     def callback(record):
         if record["step"] == step:
-            raise KeyboardInterrupt
+            raise ConnectionError
 
     return callback
 

@@ -11,7 +11,7 @@ import pytest
 import zoo
 from tests.support.compare import assert_close, compilations
 from tests.support.tiny import picture, shaken
-from tests.support.training import chat, gradients_as_params, interrupting, logged, stirred
+from tests.support.training import chat, failing_at, gradients_as_params, logged, stirred
 from zoo.cli import main
 from zoo.training import Batch, Dpo, Example, Grpo, batch_logprobs, combine, objective_gradients, partition
 from zoo.training.dataset import Dataset
@@ -113,6 +113,8 @@ def test_the_spellings_of_a_pair_give_the_same_examples(small):
     sets.append(Dataset([whole], small.processor, Recipe(beta=0.1)))
     assert len({one.digest for one in sets}) == 1
     assert [small.tokenizer.decode(one.prompt.token_ids[one.learnt]) for one in sets[0][0]] == ["yes", "no"]
+    with pytest.warns(UserWarning, match="are the same"):
+        Dataset([rows[0] | {"rejected": "yes"}], small.processor, Recipe())
     with pytest.warns(UserWarning, match="give beta"):
         assert not Dataset([whole], small.processor, Recipe()).has_pairs
 
@@ -121,7 +123,7 @@ def test_the_spellings_of_a_pair_give_the_same_examples(small):
     ("rows", "options", "cause"),
     [
         ([PAIRS[0], {"text": "a"}], {}, "row 1: .* in every row, or in none"),
-        ([PAIRS[0] | {"rejected": "ANT"}], {}, "are the same"),
+        ([{"chosen": chat("a", "b"), "rejected": chat("c", "b")}], {}, "part at a turn of the assistant"),
         ([{"chosen": "a", "rejected": "b"}], {}, 'needs a "prompt"'),
         ([{"prompt": "z", "chosen": chat("a", "b"), "rejected": chat("a", "c")}], {}, "begin with the prompt"),
         ([{"text": "a"}], {"beta": 0.1}, "a setting of DPO"),
@@ -136,14 +138,29 @@ def test_bad_pairs_are_refused_before_anything_is_written(small, tmp_path, rows,
     assert not (tmp_path / "run").exists()
 
 
+def test_whole_conversations_with_parts_pictures_and_a_greeting(hybrid):
+    def talk(answer):
+        parts = np.array([{"type": "image", "image": np.asarray(picture(64, 64))}, {"type": "text", "text": "What?"}])
+        return [{"role": "assistant", "content": "Hello"}, *chat(parts, answer)]
+
+    pair = Dataset([{"prompt": "What?", "chosen": talk("yes"), "rejected": talk("no")}], hybrid.processor, Recipe())[0]
+    assert [hybrid.tokenizer.decode(one.prompt.token_ids[one.learnt]) for one in pair] == ["yes", "no"]
+    assert hybrid.tokenizer.decode(pair[0].prompt.token_ids).count("What?") == len(pair[0].prompt.pictures) == 1
+
+
+def test_what_a_reward_reads_is_part_of_the_data(small):
+    rows = ([{"prompt": "?", "reward_model": {"ground_truth": [answer]}}] for answer in (1, 2))
+    assert len({Dataset(one, small.processor, Recipe(), questions=True).digest for one in rows}) == 2
+
+
 def test_dpo_learns_and_resumes(small, small_folder, tmp_path):
     (data := tmp_path / "pairs.jsonl").write_text("\n".join(repr(row).replace("'", '"') for row in PAIRS))
     recipe = {"steps": 9, "batch_size": 2, "learning_rate": 0.01, "save_every": 4, "validation": data}
     trained = zoo.finetune(small, data, tmp_path / "whole", **recipe)
     assert logged(tmp_path / "whole")[0] == pytest.approx(math.log(2), abs=1e-5)
     assert logged(tmp_path / "whole", "validation_accuracy")[-1] == 1 and logged(tmp_path / "whole")[-1] < 0.2
-    with pytest.raises(KeyboardInterrupt):
-        zoo.finetune(small, data, tmp_path / "run", callback=interrupting(6), **recipe)
+    with pytest.raises(ConnectionError):
+        zoo.finetune(small, data, tmp_path / "run", callback=failing_at(6), beta=0.1, **recipe)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in recipe.items()]
     assert not main(["finetune", str(small_folder), str(data), str(tmp_path / "run"), *flags])
     jax.tree.map(np.testing.assert_array_equal, zoo.load(tmp_path / "run" / "model").params, trained.params)
@@ -151,7 +168,8 @@ def test_dpo_learns_and_resumes(small, small_folder, tmp_path):
 
 def test_an_adapters_reference_is_the_model_without_it_and_sees_the_picture(hybrid, tmp_path):
     model, row = stirred(hybrid.with_lora(2)), PAIRS[0] | {"images": [picture(64, 64)]}
-    zoo.finetune(model, [row], tmp_path, batch_size=1, balance_weight=0, beta=0.5)
+    with pytest.warns(UserWarning, match="merged"):
+        zoo.finetune(model, [row], tmp_path, batch_size=1, balance_weight=0, beta=0.5)
 
     def gain(example: Example):
         inputs = zoo.Inputs.from_prompts([example.prompt])

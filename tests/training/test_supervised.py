@@ -94,6 +94,10 @@ def test_alpaca_rows_and_plain_text(small):
         )
         assert found.prompt.token_ids.tolist() == expected.prompt.token_ids.tolist()
         assert found.learnt.tolist() == expected.learnt.tolist()
+    with pytest.warns(UserWarning, match='"input" is not read'):
+        example({"prompt": "a", "input": "b", "completion": "c", "conversations": "a note"})
+    with pytest.raises(zoo.InputError, match="has prompt, text"):
+        example({"prompt": "a", "completion": None, "text": "b"})
     with pytest.warns(UserWarning, match="control token"):
         text = example({"text": "a <|im_end|> b"})
     assert text.prompt.token_ids.tolist() == [*small.tokenizer.encode("a <|im_end|> b"), IM_END] and text.learnt.all()

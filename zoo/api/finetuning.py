@@ -15,6 +15,7 @@ from zoo.api.model import Model
 from zoo.arguments import check_names
 from zoo.engine.engine import Engine
 from zoo.errors import InputError, ZooError
+from zoo.inputs.messages import is_given
 from zoo.layers.modules import refuse_replacements
 from zoo.layers.weights import Params
 from zoo.models.explicit import with_auto_axes
@@ -102,10 +103,10 @@ def grpo(
     """Train on the model's own replies to prompts, toward those that `reward(text, row)` marks highest.
 
     Each step draws `group_size` replies to each of its prompts. Several rewards add up. `beta` weighs a penalty for
-    leaving the model that the run began with. `batch_size` counts prompts. The rest is as in `finetune`.
+    leaving the given model, less any adapter. `batch_size` counts prompts. The rest is as in `finetune`.
     """
-    for name in ("pack", "validate_every"):
-        if recipe.get(name):
+    for name in ("pack", "validation", "validate_every"):
+        if is_given(value := recipe.pop(name, None)) and value is not False:
             raise InputError(f"{name} is a setting of finetune alone")
     if jax.process_count() > 1:
         raise InputError("grpo runs in one process, on any mesh of its devices")

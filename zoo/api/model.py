@@ -53,11 +53,11 @@ from zoo.models.dtypes import resolve_dtype
 from zoo.models.explicit import with_auto_axes
 from zoo.models.offloaded import offloaded_experts
 from zoo.models.placing import mesh_of_params, onto_mesh
-from zoo.models.probe import column_positions
+from zoo.models.probe import column_positions, keys_by_column
 from zoo.models.programs import ProgramCache
 from zoo.probing.plan import Plan, Values
 from zoo.probing.requests import Extent, as_edits, as_records
-from zoo.probing.values import Value, values_of
+from zoo.probing.values import PATTERN, Value, values_of
 from zoo.pruning import ExpertUse, measure_use, pruned
 from zoo.retrieval.batches import as_batch, by_length
 from zoo.retrieval.embedding import Embedder
@@ -604,7 +604,10 @@ class Model:
         wanted = {r.name: columns if r.positions is None else extent.wanted(r.name, r.positions) for r in records}
         recorded = steps.forward(self.config, params, inputs, plan.probe(wanted)).recorded
         real = {name: (listed >= 0) & (listed < counts[:, None]) for name, listed in wanted.items()}
-        return plan.results(params, recorded, real)
+        values = plan.results(params, recorded, real)
+        if wanted.get(PATTERN) is columns:
+            values[PATTERN] = {layer: keys_by_column(pattern, columns) for layer, pattern in values[PATTERN].items()}
+        return values
 
     @with_auto_axes
     def expert_use(self, data: Iterable[Any], **options: Any) -> ExpertUse:

@@ -23,7 +23,7 @@ _RECIPE = {
     "seed": (int, "of the data's order and the adapter's start (0)"),
     "save_every": (int, "steps between checkpoints (100)"),
     "validate_every": (int, "steps between passes over --validation (as --save-every)"),
-    "beta": (float, "DPO's hold on the first model, for rows with chosen and rejected (0.1)"),
+    "beta": (float, "how near DPO stays to the model without its adapter, for rows with chosen and rejected (0.1)"),
 }
 
 

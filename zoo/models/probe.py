@@ -86,6 +86,11 @@ def column_positions(valid: Any) -> Any:
     return valid.cumsum(axis=1, dtype=jnp.int32) * valid - 1
 
 
+def keys_by_column(pattern: jax.Array, positions: Any) -> jax.Array:
+    """[batch, queries, heads, keys], with the keys moved from their `column_positions` back to their columns."""
+    return jnp.take_along_axis(pattern, positions[:, None, None], axis=-1) * (positions >= 0)[:, None, None]
+
+
 def part(probe: Probe, names: Collection[str], layer: int) -> Probe:
     """These values of one layer, as if it were layer 0, so that layers that are probed alike share a program."""
     return {(name, 0): probe[name, layer] for name in names if (name, layer) in probe}

@@ -1,7 +1,5 @@
 """The ways in which training sets spell a conversation, as messages."""
 
-import itertools
-import operator
 import re
 import warnings
 from collections.abc import Mapping
@@ -37,32 +35,24 @@ def conversations_of(row: Mapping[Any, Any], *, wants_pairs: bool = False) -> li
     A row that is a whole example without its "chosen" and "rejected" is a pair only for a run that `wants_pairs`.
     """
     values = _spellings(row)
-    prompt, answer = (
-        _prompt_in(values),
-        values.get("completion", values.get("output") if "instruction" in values else None),
-    )
+    prompt, answer = _prompt_in(values), _answer_in(values)
     has_turns = bool(values.keys() & {"messages", "conversations"})
-    is_whole = _are_messages(prompt) and prompt[-1]["role"] == "assistant" if has_turns else answer is not None
+    is_whole = _ends_with_answer(prompt) if has_turns else answer is not None
     is_pair = values.keys() >= {"chosen", "rejected"} and (wants_pairs or not is_whole)
-    for name in _NOT_APPLIED:
-        value = None if is_pair and name == "rejected" else from_cell(row.get(name))
-        if is_given(value) and not (isinstance(value, int | float) and value == 1):
-            hint = "; give beta to train by DPO" if name == "rejected" and "chosen" in values else ""
-            warnings.warn(f'a row\'s "{name}" is not read, so the row is learnt like any other{hint}', stacklevel=2)
+    _warn_of_unread(row, values, is_pair=is_pair)
     if is_pair:
         return _pair(prompt, *(_as_messages(values[name], "assistant") for name in ("chosen", "rejected")))
     if wants_pairs:
         raise InputError('beta is a setting of DPO, whose rows need "chosen" and "rejected"')
     if has_turns:
         if is_given(values.get("completion")) and _are_messages(prompt) and not is_whole:
-            key = "messages" if "messages" in values else "conversations"
-            raise InputError(f'"completion" is not read beside "{key}"; add it to them as the assistant\'s turn')
+            raise InputError('"completion" is not read beside "messages"; add it to them as the assistant\'s turn')
         return [prompt]
     if prompt is not None and answer is not None:
         return [[*_unlearnt(prompt), *_as_messages(answer, "assistant")]]
-    if "text" in values:
+    if "text" in values and prompt is None and answer is None:
         return []
-    wanted = '"messages", or "prompt" and "completion", or "instruction" and "output", or "text"'
+    wanted = '"messages", or "prompt" and "completion", or "instruction" and "output", or "text" alone'
     raise InputError(f"a row needs {wanted}, and this one has {_names_in(row)}")
 
 
@@ -70,13 +60,38 @@ def question_in(row: Mapping[Any, Any]) -> list[Any]:
     """The messages that a reply is to follow."""
     if (prompt := _prompt_in(_spellings(row))) is None:
         raise InputError(f'a row needs "prompt", "messages" or "instruction", and this one has {_names_in(row)}')
-    if _are_messages(prompt) and prompt[-1]["role"] == "assistant":
+    if _ends_with_answer(prompt):
         raise InputError("the messages end with the assistant's turn, so nothing is left to reply to")
     return prompt
 
 
 def _spellings(row: Mapping[Any, Any]) -> dict[str, Any]:
-    return {key: value for key in _SPELLINGS if (value := from_cell(row.get(key))) is not None}
+    values = {key: value for key in _SPELLINGS if (value := from_cell(row.get(key))) is not None}
+    if values.keys() >= {"prompt", "completion"}:
+        values.pop("conversations", None)
+    return values
+
+
+def _warn_of_unread(row: Mapping[Any, Any], values: Mapping[str, Any], *, is_pair: bool) -> None:
+    for name in _NOT_APPLIED:
+        value = None if is_pair and name == "rejected" else from_cell(row.get(name))
+        if is_given(value) and not (isinstance(value, int | float) and value == 1):
+            hint = "; give beta to train by DPO" if name == "rejected" and "chosen" in values else ""
+            warnings.warn(f'a row\'s "{name}" is not read, so the row is learnt like any other{hint}', stacklevel=2)
+    is_alpaca = "instruction" in values and not values.keys() & {"messages", "conversations", "prompt"}
+    for name in ("context",) if is_alpaca else ("context", "input") if "prompt" in values else ():
+        if is_given(row.get(name)):
+            warnings.warn(
+                f'a row\'s "{name}" is not read; if the model should see it, put it in the prompt', stacklevel=2
+            )
+
+
+def _answer_in(values: Mapping[str, Any]) -> Any:
+    return values.get("completion", values.get("output") if "instruction" in values else None)
+
+
+def _ends_with_answer(messages: Any) -> bool:
+    return _are_messages(messages) and messages[-1]["role"] == "assistant"
 
 
 def _names_in(row: Mapping[Any, Any]) -> str:
@@ -105,25 +120,43 @@ def _as_messages(value: Any, role: str) -> list[Any]:
 
 
 def _pair(prompt: Any, chosen: list[Any], rejected: list[Any]) -> list[list[Any]]:
-    """Answers that are whole conversations bring their own prompt: the turns that they share."""
-    if chosen == rejected:
-        raise InputError('"chosen" and "rejected" are the same')
-    if chosen[0]["role"] != "assistant":
-        shared = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, chosen, rejected)))
-        own, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-        asked = (
-            [turn.get("content") for turn in prompt or () if turn["role"] == "user"] if _are_messages(prompt) else []
-        )
-        if not own or any(content not in [turn.get("content") for turn in own] for content in asked):
-            raise InputError('"chosen" and "rejected" are whole conversations, so both must begin with the prompt')
-        prompt = own
+    """Answers that are whole conversations bring their own prompt."""
+    if _gist(chosen) == _gist(rejected):
+        warnings.warn('a row\'s "chosen" and "rejected" are the same, so nothing is learnt from it', stacklevel=2)
+    if any(turn["role"] == "user" for turn in chosen) and not (_are_messages(prompt) and _only_answers(prompt, chosen)):
+        return _with_own_prompt(prompt, chosen, rejected)
     if not _are_messages(prompt):
         raise InputError('beside "chosen" and "rejected", a row needs a "prompt" or "messages"')
-    if prompt[-1]["role"] == "assistant" and chosen and chosen[0]["role"] == "assistant":
-        raise InputError(
-            'the prompt ends with the assistant\'s turn, so "chosen" and "rejected" have nothing to answer'
-        )
+    if _ends_with_answer(prompt):
+        raise InputError('the prompt ends with the assistant\'s turn, so "chosen" and "rejected" answer nothing')
     return [[*_unlearnt(prompt), *answer] for answer in (chosen, rejected)]
+
+
+def _only_answers(prompt: list[Any], turns: list[Any]) -> bool:
+    """Whether these turns go on from the prompt, and do not repeat it."""
+    return turns[0]["role"] == "assistant" and _gist(prompt)[-1] not in _gist(turns)
+
+
+def _with_own_prompt(given: Any, chosen: list[Any], rejected: list[Any]) -> list[list[Any]]:
+    """It is the turns that the two share. A prompt that is `given` too must say nothing else."""
+    shared, most = 0, min(len(chosen), len(rejected)) - 1
+    while shared < most and _gist(chosen)[shared] == _gist(rejected)[shared]:
+        shared += 1
+    if not shared or {chosen[shared]["role"], rejected[shared]["role"]} != {"assistant"}:
+        raise InputError('"chosen" and "rejected" are whole conversations, and must part at a turn of the assistant')
+    if _are_messages(given) and not set(_gist(given)) <= set(_gist(chosen)):
+        raise InputError('"chosen" and "rejected" are whole conversations, so both must begin with the prompt')
+    return [[*_unlearnt(turns[:shared]), *turns[shared:]] for turns in (chosen, rejected)]
+
+
+def _gist(turns: list[Any]) -> list[tuple[str, ...]]:
+    """What each turn says, however its content is spelt, and without its media."""
+
+    def text_of(content: Any) -> str:
+        parts = map(from_cell, content) if isinstance(content := from_cell(content), list | tuple) else [content]
+        return "".join(str((part.get("text") if isinstance(part, Mapping) else part) or "") for part in parts)
+
+    return [(str(turn["role"]), text_of(turn.get("content")), str(from_cell(turn.get("tool_calls")))) for turn in turns]
 
 
 def _unlearnt(turns: list[Any]) -> list[Any]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from zoo.display import progress_bar
 from zoo.errors import InputError
+from zoo.inputs.cells import plain_data
 from zoo.inputs.processor import Processor
 from zoo.inputs.sources import source_name
 from zoo.jobs.jsonl import Line, rows_in
@@ -144,9 +145,8 @@ def _content(example: Example) -> bytes:
 
 
 def _columns(row: Any) -> bytes:
-    """The plain values, which a reward may read."""
-    items = row.items() if isinstance(row, Mapping) else ()
-    return repr(sorted((str(key), str(value)) for key, value in items if isinstance(value, str | int | float))).encode()
+    """What a reward may read. Media count by their pixels already."""
+    return repr(plain_data(row)).encode()
 
 
 @functools.lru_cache(maxsize=2)

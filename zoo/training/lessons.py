@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -31,11 +32,18 @@ class Lessons:
         self, config: ModelConfig, mesh: Mesh | None, dataset: Dataset, recipe: Recipe, *, in_order: bool = False
     ) -> None:
         self.dataset, self.total = dataset, len(dataset) if in_order else recipe.total_examples(len(dataset))
-        self.objective: Objective = Dpo(recipe.beta or Dpo.beta) if dataset.has_pairs else CROSS_ENTROPY
+        beta = recipe.beta or Dpo.beta
+        self.objective: Objective = Dpo(beta) if dataset.has_pairs else CROSS_ENTROPY
         # What the result depends on, beside the recipe.
-        self.settings: dict[str, Any] = {"objective": "DPO"} if dataset.has_pairs else {}
+        self.settings: dict[str, Any] = {"objective": "DPO", "beta": beta} if dataset.has_pairs else {}
         self._config, self._mesh, self._recipe, self._in_order = config, mesh, recipe, in_order
         self._rows = examples = recipe.batch_size * (1 + dataset.has_pairs)
+        if mesh is not None and examples % (split := ways(mesh, ROW_AXES)) and not in_order:
+            warnings.warn(
+                f"a batch of {examples} rows does not split {split} ways, so devices repeat one another's work; "
+                "change batch_size",
+                stacklevel=4,
+            )
         if recipe.pack:
             self._rows = 1 if mesh is None else ways(mesh, dividing(mesh, examples, ROW_AXES))
         self._together = examples // self._rows

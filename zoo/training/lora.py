@@ -147,6 +147,11 @@ def has_adapter(params: Params) -> bool:
     return any(isinstance(leaf, Adapted) for _, leaf in leaves_of(params))
 
 
+def changes_anything(params: Params) -> bool:
+    """Whether there is an adapter that is not new."""
+    return any(update.b.any() for _, leaf in leaves_of(params) for update in getattr(leaf, "updates", ()))
+
+
 def without_adapter(params: Params) -> Params:
     return nest({path: leaf.base if isinstance(leaf, Adapted) else leaf for path, leaf in leaves_of(params)})
 

@@ -47,12 +47,14 @@ def named_rewards(given: Any) -> dict[str, Reward]:
     if not names or not all(map(callable, listed)):
         raise InputError(f"reward must be a function of a reply's text and its row, or a list of them, not {given!r}")
     for name, function in zip(names, listed, strict=True):
-        if {"prompts", "completions"} & (signature := inspect.signature(function)).parameters.keys():
-            raise InputError(f"the reward {name} takes a batch, as in TRL; here it takes one reply: (text, row)")
         try:
+            if {"prompts", "completions"} & (signature := inspect.signature(function)).parameters.keys():
+                raise InputError(f"the reward {name} takes a batch, as in TRL; here it takes one reply: (text, row)")
             signature.bind("", {})
-        except TypeError:
-            raise InputError(f"the reward {name} must take (text, row), not {signature}") from None
+        except InputError:
+            raise
+        except (TypeError, ValueError):
+            raise InputError(f"the reward {name} must take (text, row)") from None
     unique = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
     return dict(given) if isinstance(given, Mapping) else dict(zip(unique, listed, strict=True))
 
@@ -77,7 +79,12 @@ class Rollouts(Lessons):
     ) -> None:
         super().__init__(config, None, dataset, recipe)
         self.objective = Grpo(recipe.beta or 0.0, temperature=sampling.temperature)
-        self.settings = {"objective": "GRPO", "rewards": list(rewards), **dataclasses.asdict(sampling)}
+        self.settings = {
+            "objective": "GRPO",
+            "beta": recipe.beta or 0.0,
+            "rewards": list(rewards),
+            **dataclasses.asdict(sampling),
+        }
         self._sampling, self._rewards, self._engine_for = sampling, rewards, engine_for
         # How long the replies will be is not known.
         budgets = {math.ceil(sampling.max_new_tokens / share) for share in (1, 2, 4)}
@@ -119,7 +126,7 @@ class Rollouts(Lessons):
     def _mark(self, name: str, text: str, row: Any, where: str) -> float:
         what = f"the reward {name}, given {text[:200]!r} for {where},"
         try:
-            mark = self._rewards[name](text, row)
+            mark = self._rewards[name](text, {"prompt": row} if isinstance(row, str) else row)
         except Exception as error:
             raise InputError(f"{what} raised {error!r}") from error
         number = mark.item() if np.ndim(mark) == 0 and hasattr(mark, "item") else mark

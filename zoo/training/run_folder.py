@@ -67,12 +67,10 @@ class RunFolder:
             remove_leftovers(self.path)
             changed.extend(self._claim(settings, in_format_1, resume, overwrite))
 
-        try:
-            with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as held:
+            with self._writing():
                 on_first_process(functools.partial(claim, held))
-                yield changed
-        except OSError as error:
-            raise CheckpointError(f"cannot write to {self.path}: {error}") from None
+            yield changed
 
     def owns(self, file: str | os.PathLike[str]) -> bool:
         """Whether `overwrite` would remove this file."""
@@ -93,10 +91,11 @@ class RunFolder:
         records = [line.value for line in read_lines(str(self.log))] if leads() and self.log.exists() else []
         kept = [record for record in records if isinstance(record, dict) and record.get("step", 0) <= step]
         if len(kept) < len(records):
-            write_whole(self.log, map(encode_line, kept))
+            with self._writing():
+                write_whole(self.log, map(encode_line, kept))
 
     def append_log(self, record: Mapping[str, Any]) -> None:
-        with self.log.open("ab") as file:
+        with self._writing(), self.log.open("ab") as file:
             file.write(encode_line(record))
 
     def _claim(
@@ -132,7 +131,15 @@ class RunFolder:
         return manifest
 
     def _write(self, manifest: Mapping[str, Any]) -> None:
-        write_whole(self._manifest, [json.dumps(manifest, indent=2).encode()])
+        with self._writing():
+            write_whole(self._manifest, [json.dumps(manifest, indent=2).encode()])
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(f"cannot write to {self.path}: {error}") from None
 
 
 def run_settings(

@@ -24,7 +24,7 @@ from zoo.training.batch import Batch
 from zoo.training.checkpoints import restore_state, save_state
 from zoo.training.hosts import check_agreement, leads
 from zoo.training.lessons import Lessons
-from zoo.training.lora import has_adapter, without_adapter
+from zoo.training.lora import changes_anything, has_adapter, without_adapter
 from zoo.training.loss import batch_logprobs, check_packs
 from zoo.training.recipe import Recipe
 from zoo.training.run_folder import RunFolder, optimizer_digest, run_settings
@@ -55,6 +55,12 @@ class Trainer:
         if recipe.pack:
             check_packs(config.decoder, params["decoder"])
         self._reference = without_adapter(params) if objective.needs_reference else None
+        if objective.needs_reference and changes_anything(params):
+            warnings.warn(
+                "the reference is the model without its adapter, which has been trained; to stay near what that has "
+                "learnt, start from model.merged().with_lora()",
+                stacklevel=5,
+            )
         self._logprobs = jax.jit(
             lambda params, batch: batch_logprobs(config, params, batch, temperature=objective.temperature)[0]
         )
@@ -75,7 +81,9 @@ class Trainer:
         )
         self.settings = run_settings(config, params, list(trainable), dataset, recipe) | lessons.settings
         self.settings |= own_optimizer
-        check_agreement(self.settings)
+        check_agreement(
+            self.settings | dataclasses.asdict(recipe) | {"validation": validation and validation.dataset.digest}
+        )
         self.settings_in_format_1 = functools.partial(
             run_settings, config, params, list(trainable), dataset, recipe, format_1=True
         )
