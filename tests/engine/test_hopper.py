@@ -16,7 +16,7 @@ DRAWN = {"temperature": 1.0, "seed": 0, "ignore_eos": True, "logprobs": True, "m
 
 
 def as_on_hopper(patch):
-    for module in ("engine.batch", "engine.room", "engine.runner", "steps.tokens"):
+    for module in ("engine.batch", "engine.room", "steps.tokens"):
         patch.setattr(f"zoo.{module}.mosaic", types.SimpleNamespace(available=lambda dtype: True))
     for module in ("engine.room", "engine.scheduler", "inputs.buckets"):
         patch.setattr(f"zoo.{module}.on_cpu", lambda: False)
@@ -37,7 +37,8 @@ def test_replies_and_steps_are_those_of_the_cpu(hybrid, monkeypatch):
     np.testing.assert_allclose(stepped, logits, atol=1e-5)
 
 
-@pytest.mark.parametrize(("weights", "programs"), [(None, WITHOUT_TRITON), ("int8", SHARED_PROGRAMS)])
-def test_only_plain_weights_are_prefilled_without_triton(monkeypatch, weights, programs):
+@pytest.mark.parametrize(("weights", "programs"), [("int8", WITHOUT_TRITON), ("mixed4", SHARED_PROGRAMS)])
+def test_only_weights_that_the_kernels_read_are_prefilled_without_triton(monkeypatch, weights, programs):
+    """This model's widths are no whole runs of mixed4."""
     as_on_hopper(monkeypatch)
     assert zoo.random(HYBRID, quantize=weights).engine().runner.prefill_programs is programs

@@ -30,11 +30,14 @@ def run_kernel(function, marker, *arrays):
     return jitted(*arrays)
 
 
-def expert_operands(tokens, favourites, dtype=jnp.bfloat16):
+def expert_operands(tokens, favourites, dtype=jnp.bfloat16, inner=384):
     rng = np.random.default_rng(0)
     ids = jnp.asarray(np.argsort(rng.random((tokens, favourites)), axis=1)[:, :3] + 2, jnp.int32)
     weights = jnp.asarray(rng.random((tokens, 3), np.float32))
-    banks = normal(2, 24, 640, 256, scale=1 / 16, dtype=dtype), normal(3, 24, 256, 320, scale=1 / 20, dtype=dtype)
+    banks = (
+        normal(2, 24, 2 * inner, 256, scale=1 / 16, dtype=dtype),
+        normal(3, 24, 256, inner, scale=1 / 20, dtype=dtype),
+    )
     return normal(1, tokens, 256, dtype=dtype), ids, weights, *banks
 
 
@@ -43,7 +46,7 @@ def expert_operands(tokens, favourites, dtype=jnp.bfloat16):
     [(37, 20, jnp.bfloat16), (1001, 20, jnp.bfloat16), (1001, 3, jnp.bfloat16), (333, 9, jnp.float16)],
 )
 def test_experts_with_empty_and_overfull_groups(tokens, favourites, dtype):
-    operands = expert_operands(tokens, favourites, dtype)
+    operands = expert_operands(tokens, favourites, dtype, inner=320)
     expected = jax.jit(apply_per_token)(*widened(operands))
     assert_close(run_kernel(apply_by_tiles, "mosaic", *operands), expected, ROUNDING)
     with zoo.use_kernels(False):

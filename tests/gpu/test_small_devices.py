@@ -25,7 +25,7 @@ def test_quantised_experts(format):
     def held(bank):
         if format.kind != "fp8":
             return quantize(bank, format, bank.dtype)
-        scales = 1 + normal(7, *bank.shape[:2], -(-bank.shape[2] // 128), scale=0.2, dtype=jnp.float32)
+        scales = 1 + normal(7, *bank.shape[:2], bank.shape[2] // 128, scale=0.2, dtype=jnp.float32)
         return Quantized(bank.astype(jnp.float8_e4m3fn), scales, format, bank.shape[2], bank.dtype)
 
     x, ids, weights, *banks = expert_operands(37, 20)

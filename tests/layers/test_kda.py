@@ -76,8 +76,9 @@ def test_no_array_has_a_key_for_each_pair_of_tokens():
     assert largest(results_and_gradients.trace(chunked_delta_rule, inputs).jaxpr.jaxpr) <= 6 * inputs[3].size
 
 
-def test_the_kernel_takes_only_one_decay_for_each_head(monkeypatch):
+def test_the_kernel_takes_a_decay_by_channel_only_if_no_key_is_shared(monkeypatch):
     monkeypatch.setattr(mosaic, "available", lambda dtype: True)
     tokens = jnp.zeros((1, CHUNK, 2, 64), jnp.bfloat16)
     assert delta_chunks.supports(tokens, tokens, log_decay=tokens[..., 0])
-    assert not delta_chunks.supports(tokens, tokens, log_decay=tokens)
+    assert delta_chunks.supports(tokens, tokens, log_decay=tokens)
+    assert not delta_chunks.supports(tokens[:, :, :1], tokens, log_decay=tokens)

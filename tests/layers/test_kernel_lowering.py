@@ -1,5 +1,7 @@
 """The Hopper kernels lower for CUDA with this JAX, under each of its transforms. That needs no card."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -74,6 +76,13 @@ def test_one_quantised_bank_beside_a_plain_one():
     routing, bank = Routing(jnp.zeros((200, 2), jnp.int32), jnp.ones((200, 2))), jnp.ones((4, 256, 128), jnp.bfloat16)
     operands = bank[0, :200], routing, quantize(bank, INT8, jnp.bfloat16), bank[:, :128]
     assert "thin_products" in lowered_for_hopper(apply_experts, *operands)
+
+
+def test_many_tokens_widen_a_whole_layers_banks_but_not_a_caches():
+    routing, bank = Routing(jnp.zeros((200, 2), jnp.int32), jnp.ones((200, 2))), jnp.ones((4, 256, 128), jnp.bfloat16)
+    operands = bank[0, :200], routing, *(quantize(one, INT8, jnp.bfloat16) for one in (bank, bank[:, :128]))
+    assert "widen_matrix" in lowered_for_hopper(functools.partial(apply_experts, among=4), *operands)
+    assert "widen_matrix" not in lowered_for_hopper(apply_experts, *operands)
 
 
 def test_this_xla_knows_the_decode_loops_options():
