@@ -29,6 +29,6 @@ def test_q4_k_m_agrees_with_the_original_with_transformers_and_with_llama_cpp(tm
     np.testing.assert_array_equal(
         ids := model.prepare("Who is it?").token_ids, original.prepare("Who is it?").token_ids
     )
-    assert_close(model.logits(ids), their_logits(file, np.asarray(ids)))
+    assert_close(model.logits(ids), their_logits(file, SMOL, np.asarray(ids)))
     ours, theirs = perplexities(model, file, 4)
     assert ours == pytest.approx(theirs, rel=0.01)
