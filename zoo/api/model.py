@@ -380,8 +380,7 @@ class Model:
         """The pure form of `logits`."""
         inputs = self._checked_inputs(params, inputs)
         batch, length = inputs.token_ids.shape
-        if not is_traced(inputs.valid):
-            check_context(np.asarray(inputs.valid).sum(axis=1).max(), self.config.decoder.context_length)
+        self._check_rows_fit(inputs.valid)
         if positions is not None:
             positions = checked_columns(positions, batch, length)
         return check_overflow("logits", steps.logits(self.config, params, inputs, positions), self.dtype)
@@ -395,8 +394,7 @@ class Model:
         inputs = self._checked_inputs(params, inputs)
         if self.lm_head_token_ids is not None:
             raise InputError("log-probabilities need the whole head; load the model without lm_head_token_ids")
-        if not is_traced(inputs.valid):
-            check_context(np.asarray(inputs.valid).sum(axis=1).max(), self.config.decoder.context_length)
+        self._check_rows_fit(inputs.valid)
         return check_overflow("log-probabilities", token_logprobs(self.config, params, inputs), self.dtype)
 
     @with_auto_axes
@@ -471,8 +469,8 @@ class Model:
         valid = checked_mask(valid, embeddings.shape[:2])
         if cache is not None:
             check_cache(config, cache, valid)
-        elif not is_traced(valid):
-            check_context(valid.sum(axis=1).max(), config.context_length)
+        else:
+            self._check_rows_fit(valid)
         hidden, cache = embedded.forward(
             config, params["decoder"], embeddings, valid, cache, self.programs, donate=donate, rounding=rounding
         )
@@ -775,6 +773,10 @@ class Model:
         plan = plan and dataclasses.replace(plan, holding=dataclasses.replace(plan.holding, config=config))
         runner = Runner(config, params, self.tokenizer)
         return Engine(runner, self.processor, defaults, plan, remembers=remembers, **options)
+
+    def _check_rows_fit(self, valid: Any) -> None:
+        if not is_traced(valid):
+            check_context(np.asarray(valid).sum(axis=1).max(), self.config.decoder.context_length)
 
     def _checked_inputs(self, params: Params, inputs: Any) -> Inputs:
         require_decoder(params)

@@ -14,6 +14,7 @@ from jax.experimental import multihost_utils
 from zoo.errors import CheckpointError, ZooError
 from zoo.files import remove
 from zoo.models.fingerprint import digest
+from zoo.training.hosts import leads
 from zoo.training.step import TrainState
 
 # Format 2 may have a loss scale.
@@ -28,13 +29,12 @@ def save_state(folder: str | os.PathLike[str], state: TrainState, position: int 
     """Adds `folder/STEP`, whole or not at all, and then removes all but the last two."""
     record = ocp.args.JsonSave({"format": FORMAT_VERSION, "position": position, "arrays": _layout(state)})
     root, step = Path(folder).expanduser().resolve(), int(state.step)
-    leads = jax.process_index() == 0
     with _explained(folder, "write"):
         if step in _steps(root):
             raise CheckpointError(f"{folder} has a checkpoint of step {step} already")
         if jax.process_count() > 1:
             multihost_utils.sync_global_devices("zoo: checkpoint")
-        if leads:
+        if leads():
             root.mkdir(parents=True, exist_ok=True)
             for unfinished in [*root.glob(f"*{_PARTIAL}"), *root.glob("*.orbax-checkpoint-tmp*")]:
                 _discard(root, unfinished.name.removesuffix(_PARTIAL))
@@ -42,7 +42,7 @@ def save_state(folder: str | os.PathLike[str], state: TrainState, position: int 
         with _checkpointer(ocp.path.atomicity.CommitFileTemporaryPath) as checkpointer:
             arrays = ocp.args.PyTreeSave(_named(state))
             checkpointer.save(root / str(step), args=ocp.args.Composite(state=arrays, record=record))
-        if leads:
+        if leads():
             (root / f"{step}{_PARTIAL}").unlink()
             for old in _steps(root)[:-_KEPT]:
                 _discard(root, str(old))
