@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from zoo.cli import batch, chat, demo, embed, finetune, generate, inspect, transcribe, vae, verify
+from zoo.cli import batch, chat, demo, embed, evaluate, finetune, generate, inspect, serve, transcribe, vae, verify
 from zoo.errors import ZooError
 
 INTERRUPTED = 130
@@ -15,7 +15,7 @@ INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="zoo", description="Run open multimodal models in JAX.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (demo, generate, chat, batch, embed, transcribe, finetune, inspect, verify, vae):
+    for command in (demo, generate, chat, batch, serve, embed, transcribe, finetune, evaluate, inspect, verify, vae):
         command.add_parser(commands)
     args = parser.parse_args(argv)
     try:

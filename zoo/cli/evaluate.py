@@ -1,0 +1,7 @@
+"""`zoo eval`."""
+
+from typing import Any
+
+
+def add_parser(commands: Any) -> None:
+    """Not offered yet."""

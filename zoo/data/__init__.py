@@ -1,0 +1,1 @@
+"""Rows from files, folders and tables, for jobs and for training alike."""

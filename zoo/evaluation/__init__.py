@@ -1,0 +1,1 @@
+"""A model as lm-eval sees it."""
