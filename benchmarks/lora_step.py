@@ -9,11 +9,9 @@ python -m benchmarks.lora_step --experts
 
 import argparse
 import dataclasses
-import functools
 import importlib.metadata
 import importlib.util
 import json
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -43,7 +41,7 @@ def measure(args: argparse.Namespace, step: Callable[[], float], trainable: int)
     """`step` waits for its loss, and returns it."""
     yield {"trainable parameters": f"{trainable:,}"}
     losses: list[float] = []
-    yield {"first step, s": timed(lambda: losses.append(step()))}
+    yield {"first step, with any compiling, s": timed(lambda: losses.append(step()))}
     seconds = median_seconds(lambda: losses.append(step()), args.steps)
     yield {
         f"step of {args.tokens} tokens, ms": 1e3 * seconds,
@@ -57,22 +55,20 @@ def zoo_side(args: argparse.Namespace) -> Iterator[Figures]:
     import optax
 
     import zoo
-    from zoo.training import Batch, TrainState, partition, train_step
+    from zoo.training import Batch, TrainState, compiled_step, partition
 
     yield harness.jax_setting()
     targets = ["all-linear", *(["experts"] if args.experts else [])]
-    model = zoo.random(text_config(args), dtype="bfloat16", mesh="single").with_lora(args.rank, targets=targets)
+    base = zoo.random(text_config(args), dtype="bfloat16", mesh="single", quantize=args.quantize)
+    model = base.with_lora(args.rank, targets=targets)
     optimizer, (trainable, frozen) = optax.adamw(RATE), partition(model.params)
-    pure = functools.partial(train_step, model.config, optimizer, balance_weight=BALANCE_WEIGHT)
     state = TrainState.start(trainable, optimizer)
     batch = Batch.from_token_ids(token_ids(args, model.config.decoder.vocab_size))
-    began = time.perf_counter()
-    compiled = jax.jit(pure, donate_argnums=0).lower(state, frozen, batch).compile()
-    yield {"compiling, s": time.perf_counter() - began}
+    compiled = compiled_step(model.config, optimizer, state, frozen, balance_weight=BALANCE_WEIGHT)
 
     def step() -> float:
         nonlocal state
-        state, metrics = jax.block_until_ready(compiled(state, frozen, batch))
+        state, metrics, _ = jax.block_until_ready(compiled(state, [batch]))
         if not metrics.finite:
             raise ArithmeticError(f"the step is not finite: {metrics}")
         return float(metrics.loss)
@@ -124,4 +120,5 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after the first")
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--experts", action="store_true", help="adapt the routed experts too")
+    parser.add_argument("--quantize", help="the format of the frozen weights, on our side")
     harness.compare(parser, {"zoo": zoo_side, "transformers": transformers_side})

@@ -18,6 +18,7 @@ from zoo.configs.decoder import SWIGLU, Gating, MoeConfig
 from zoo.layers.adapted import Adapted
 from zoo.layers.gating import swiglu
 from zoo.layers.kernels import expert_tiles, thin_experts, tpu, weight_runs
+from zoo.layers.kernels.backward import with_backward
 from zoo.layers.kernels.dispatch import cuda_generation, in_place_of, on_cpu, with_gradient_of
 from zoo.layers.linear import project, widened_for
 from zoo.layers.mesh import ROW_AXES, WEIGHT_AXES, AnyMesh, dividing, mesh_of
@@ -93,7 +94,22 @@ def apply_experts(
         run = with_gradient_of(run, functools.partial(_apply_widened, gating=gating))  # type: ignore[assignment]
     elif thin_experts.supports(x, ids.size, gate_up, down):
         run = in_place_of(run, functools.partial(_apply_thinly, gating=gating))  # type: ignore[assignment]
+    if not few and (has_kernel or (among and _can_widen(x, gate_up, down))):
+        run = with_backward(run, run, functools.partial(_gradients, gating=gating), (0, 2))  # type: ignore[assignment]
     return run(x.reshape(-1, x.shape[-1]), ids, weights, gate_up, down).reshape(x.shape)
+
+
+def _gradients(
+    d_sum: jax.Array, x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: Matrix, down: Matrix, gating: Gating
+) -> tuple[jax.Array, jax.Array]:
+    """Of x and the weights, on Hopper, where the banks are frozen."""
+    experts, banks = down.shape[0], (widened_for(x, gate_up), widened_for(x, down))
+    size = max(_tile_size(ids.size, experts), expert_tiles.SMALLEST_TILE)
+    tiling = lax.optimization_barrier(plan_tiles(ids, experts, size))
+    by_slot = jnp.zeros(tiling.tokens.size, weights.dtype).at[tiling.slots].set(weights, mode="drop")
+    d_tiles, d_weights = expert_tiles.gradients(d_sum, x, by_slot.reshape(-1, size, 1), tiling, *banks, gating)
+    d_x = _chosen_sum(d_tiles, tiling.slots, jnp.ones_like(weights), ids < experts)
+    return d_x, jnp.where(ids < experts, d_weights.ravel().at[tiling.slots].get(mode="clip"), 0)
 
 
 def _can_widen(x: jax.Array, gate_up: Matrix, down: Matrix) -> bool:

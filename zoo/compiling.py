@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -57,6 +57,17 @@ def compile_ahead(jitted: Any, *arguments: Any) -> Wait:
     """Compiles a call on another thread, and returns what waits for that. The call itself then finds its program."""
     # Traced here, because the choice of kernels and the caller's mesh belong to this thread.
     return functools.partial(_wait, _compilers().submit(jitted.lower(*arguments).compile))
+
+
+def compile_all(lowered: Iterable[Any]) -> list[Callable[[], Any]]:
+    """Compiles programs side by side, each as soon as it is lowered. Calling a result waits, and gives the program."""
+
+    def awaited(compiled: Future[Any]) -> Any:
+        _wait(compiled)
+        return compiled.result()
+
+    futures = [_compilers().submit(one.compile) for one in lowered]
+    return [functools.cache(functools.partial(awaited, future)) for future in futures]
 
 
 class Watch:

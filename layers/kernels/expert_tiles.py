@@ -1,10 +1,12 @@
 """Tiles of tokens through their experts on Hopper: two grouped matmuls, with SwiGLU fused into the first."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from zoo.configs.decoder import SWIGLU, Gating
@@ -31,10 +33,26 @@ def fits(down: Matrix) -> bool:
 
 def run(x: jax.Array, tiling: Any, gate_up: jax.Array, down: jax.Array, gating: Gating = SWIGLU) -> jax.Array:
     """x [tokens, width] -> each slot's output [tiles, tile size, width]. Spare slots hold anything."""
-    tiles = jax.custom_batching.sequential_vmap(functools.partial(_fill_tiles, tiling.tokens.shape))(x, tiling.slots)
-    owners, used = tiling.owners, tiling.used
-    hidden = _grouped_matmul(tiles, owners, used, gate_up, 2, functools.partial(swiglu, gating=gating))
-    return _grouped_matmul(hidden, owners, used, down, 1, lambda product: product)
+    hidden = _grouped_matmul(_in_tiles(x, tiling), tiling, gate_up, 2, functools.partial(swiglu, gating=gating))
+    return _grouped_matmul(hidden, tiling, down)
+
+
+def gradients(
+    d_sum: jax.Array, x: jax.Array, weights: jax.Array, tiling: Any, gate_up: jax.Array, down: jax.Array, gating: Gating
+) -> tuple[jax.Array, jax.Array]:
+    """From the gradient [tokens, width] of the weighted sum, those of each slot's input and of its weight.
+
+    `weights` [tiles, tile size, 1] and both results are by slot, and spare slots hold anything.
+    """
+    gate, up = jnp.split(_grouped_matmul(_in_tiles(x, tiling), tiling, gate_up).astype(jnp.float32), 2, axis=-1)
+    unweighted = _grouped_matmul(_in_tiles(d_sum.astype(x.dtype), tiling), tiling, down, backwards=True)
+    hidden, pull = jax.vjp(functools.partial(swiglu, gating=gating), gate, up)
+    d_gate_up = jnp.concatenate(pull(unweighted * weights), axis=-1).astype(x.dtype)
+    return _grouped_matmul(d_gate_up, tiling, gate_up, backwards=True), jnp.sum(hidden * unweighted, axis=-1)
+
+
+def _in_tiles(x: jax.Array, tiling: Any) -> jax.Array:
+    return jax.custom_batching.sequential_vmap(functools.partial(_fill_tiles, tiling.tokens.shape))(x, tiling.slots)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -59,21 +77,23 @@ def _fill_tiles(shape: tuple[int, int], x: jax.Array, slots: jax.Array) -> jax.A
 
 def _grouped_matmul(
     tiles: jax.Array,
-    owners: jax.Array,
-    used: jax.Array,
+    tiling: Any,
     bank: jax.Array,
-    segments: int,
-    combine: Callable[..., jax.Array],
+    segments: int = 1,
+    combine: Callable[..., jax.Array] = lambda product: product,
+    *,
+    backwards: bool = False,
 ) -> jax.Array:
     """`combine` of each tile's products with the segments of its owner's matrix.
 
-    tiles [tiles, size, in], bank [experts, segments * out, in] -> [tiles, size, out].
+    tiles [tiles, size, in], bank [experts, segments * out, in] -> [tiles, size, out]. Or `backwards`, [experts, in, out].
     """
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     count, size, inputs = tiles.shape
-    outputs, columns = bank.shape[1] // segments, _BLOCK_ROWS // segments
+    outputs = bank.shape[2] if backwards else bank.shape[1] // segments
+    columns = math.gcd(outputs, _BLOCK_ROWS // segments)
     blocks = outputs // columns
 
     def body(tiles: Any, owners: Any, used: Any, bank: Any, results: Any) -> None:
@@ -83,10 +103,12 @@ def _grouped_matmul(
         def multiply(*totals: Any) -> jax.Array:
             def step(_: Any, rows: Any, *matrices: Any) -> None:
                 for total, matrix in zip(totals, matrices, strict=True):
-                    plgpu.wgmma(total, rows, matrix.transpose((1, 0)))
+                    plgpu.wgmma(total, rows, matrix if backwards else matrix.transpose((1, 0)))
                 plgpu.wgmma_wait(segments)
 
             def segment_spec(segment: int) -> Any:
+                if backwards:
+                    return plgpu.BlockSpec((_DEPTH, columns), lambda k: (k, block), delay_release=1)
                 return plgpu.BlockSpec((columns, _DEPTH), lambda k: (segment * blocks + block, k), delay_release=1)
 
             plgpu.emit_pipeline(
@@ -113,4 +135,4 @@ def _grouped_matmul(
             pl.run_scoped(store, plgpu.SMEM((size, columns), results.dtype))
 
     out_type = jax.ShapeDtypeStruct((count, size, outputs), tiles.dtype)
-    return mosaic.launch(body, out_type, {"work": count * blocks})(tiles, owners, used.reshape(1), bank)
+    return mosaic.launch(body, out_type, {"work": count * blocks})(tiles, tiling.owners, tiling.used.reshape(1), bank)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import lax
 from jax.typing import DTypeLike
 
 from zoo.layers.kernels.dispatch import kernel_generation
@@ -52,3 +53,26 @@ def product(left: Any, right: Any, added_to: jax.Array | None = None) -> jax.Arr
         return total[...]
 
     return pl.run_scoped(multiply, plgpu.ACC((left.shape[0], right.shape[1])))
+
+
+def spread(vector: Any, axis: int, shape: tuple[int, int]) -> jax.Array:
+    """Inside a kernel: a vector in shared memory, laid along one axis of a matrix."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    loaded = plgpu.layout_cast(vector[...], plgpu.Layout.WGMMA.reduce(1 - axis))
+    return plgpu.layout_cast(lax.broadcast_in_dim(loaded, shape, (axis,)), plgpu.Layout.WGMMA)
+
+
+def fetched(matrix: Any) -> jax.Array:
+    """Inside a kernel: a matrix in global memory, as `product` lays out its results."""
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    def fetch(buffer: Any, arrived: Any) -> jax.Array:
+        plgpu.copy_gmem_to_smem(matrix, buffer, arrived)
+        plgpu.barrier_wait(arrived)
+        return plgpu.layout_cast(buffer[...], plgpu.Layout.WGMMA)
+
+    result = pl.run_scoped(fetch, plgpu.SMEM(matrix.shape, matrix.dtype), plgpu.Barrier())
+    plgpu.commit_smem()  # Later buffers reuse that memory, so every read of it must be over.
+    return result

@@ -5,14 +5,16 @@ g is one number, or one for each key channel (each row of S).
 A token with g = 0 and beta = 0 leaves the state as it was, which is how padding passes through.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from zoo.layers.kernels import delta_chunks
+from zoo.layers.kernels import delta_backward, delta_chunks
+from zoo.layers.kernels.backward import with_backward
 from zoo.layers.kernels.dispatch import cuda_generation, on_cpu, with_gradient_of
 from zoo.layers.kernels.threads.kernel import FEW_TOKENS
 from zoo.layers.linear import contract, precision_for
@@ -48,7 +50,10 @@ def delta_rule(
     few = values.shape[1] <= (FEW_TOKENS if cuda_generation() else 1)
     rule = recurrent_delta_rule if few else chunked_delta_rule
     if rule is chunked_delta_rule and delta_chunks.supports(keys, values, log_decay):
-        rule = with_gradient_of(rule, delta_chunks.chunked_delta_rule)
+        if delta_backward.supports(values, log_decay):
+            rule = with_backward(rule, delta_chunks.chunked_delta_rule, delta_backward.gradients, range(6))
+        else:
+            rule = with_gradient_of(rule, delta_chunks.chunked_delta_rule)
     operands = queries, keys, values, log_decay, beta, state
     return per_head_share(rule, operands, keys.shape[2], (2, 2, 2, 2, 2, 1), (2, 1))
 
@@ -166,6 +171,7 @@ def _decay_between(log_decay: jax.Array) -> jax.Array:
     return jnp.exp(jnp.where(np.tri(CHUNK, dtype=bool), between, -jnp.inf))
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _invert_unit_lower(matrix: jax.Array, precision: lax.Precision) -> jax.Array:
     """The inverse of I plus the part of [..., n, n] below the diagonal, for n a power of two.
 
@@ -182,3 +188,10 @@ def _invert_unit_lower(matrix: jax.Array, precision: lax.Precision) -> jax.Array
     for level in range(1, size.bit_length() - 1):
         inverse -= jnp.matmul(jnp.matmul(inverse, joining(2**level), precision=precision), inverse, precision=precision)
     return inverse
+
+
+@_invert_unit_lower.defjvp
+def _inverse_and_tangent(precision: lax.Precision, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Two products, where going back through the levels would take twenty and keep them all."""
+    inverse, times = _invert_unit_lower(*primals, precision), functools.partial(jnp.matmul, precision=precision)
+    return inverse, -times(times(inverse, jnp.tril(tangents[0], -1)), inverse)

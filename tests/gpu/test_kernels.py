@@ -10,11 +10,14 @@ import pytest
 import zoo
 from tests.gpu.operands import ROUNDING, normal, widened
 from tests.support.compare import assert_close
+from zoo.configs.quantization import INT4
 from zoo.layers.attend import attend
-from zoo.layers.experts import apply_by_tiles, apply_per_token
+from zoo.layers.experts import apply_by_tiles, apply_experts, apply_per_token
 from zoo.layers.kernels.dispatch import cuda_generation
 from zoo.layers.mixers.delta_rule import delta_rule, recurrent_delta_rule
 from zoo.layers.norms import l2_normalize
+from zoo.layers.quantized import quantize
+from zoo.layers.router import Routing
 
 pytestmark = pytest.mark.gpu
 
@@ -62,9 +65,21 @@ def test_expert_gradients():
     assert_close(run_kernel(fast, "mosaic", *operands), jax.jit(plain)(*widened(operands)), 2 * ROUNDING)
 
 
-@pytest.mark.parametrize("case", ["ordinary", "fast decay", "one key"])
-@pytest.mark.parametrize("by_channel", [False, True])
-def test_delta_rule(case, by_channel):
+@pytest.mark.parametrize(("inner", "quantized"), [(320, False), (256, True)])
+def test_the_backward_pass_through_frozen_experts(inner, quantized):
+    x, ids, weights, *banks = expert_operands(333, 9, inner=inner)
+    banks = [quantize(bank, INT4, jnp.bfloat16) for bank in banks] if quantized else banks
+    ids, d_sum = ids.at[5, 1].set(99), normal(7, *x.shape, dtype=jnp.float32)
+
+    def gradients(x, weights, *banks):
+        return jax.vjp(lambda x, w: apply_experts(x, Routing(ids, w), *banks, among=24), x, weights)[1](d_sum)
+
+    found, expected = run_kernel(gradients, "mosaic", x, weights, *banks), jax.jit(gradients)(*widened([x, weights, *banks]))
+    for one, wanted in zip(found, expected, strict=True):
+        assert_close(one, wanted, ROUNDING)
+
+
+def delta_operands(case, by_channel):
     batch, length, heads, key_heads = 2, 333, 4, 4 if by_channel else 2
     queries, keys = (l2_normalize(normal(seed, batch, length, key_heads, 128)).astype(jnp.bfloat16) for seed in (0, 1))
     log_decay = -jnp.exp(
@@ -76,7 +91,32 @@ def test_delta_rule(case, by_channel):
     if case == "one key":
         keys, log_decay, beta = jnp.broadcast_to(keys[:, :1], keys.shape), 0 * log_decay, jnp.full_like(beta, 0.99)
     state = normal(5, batch, heads, 128, 128, scale=0.1, dtype=jnp.float32)
-    operands = queries, keys, normal(2, batch, length, heads, 128), log_decay, beta, state
+    return queries, keys, normal(2, batch, length, heads, 128), log_decay, beta, state
+
+
+@pytest.mark.parametrize("case", ["ordinary", "fast decay", "packed"])
+def test_the_delta_rules_backward_pass(case):
+    operands = list(delta_operands(case, by_channel=False))
+    if case == "packed":
+        operands[3:5] = operands[3].at[:, 70].set(-1e4).at[:, 300:].set(0), operands[4].at[:, 300:].set(0)
+    cotangents = normal(6, *operands[2].shape), normal(7, *operands[5].shape, dtype=jnp.float32)
+
+    def gradients(rule, operands, cotangents):
+        return jax.vjp(rule, *operands)[1](cotangents)
+
+    found = run_kernel(functools.partial(gradients, delta_rule), "mosaic", operands, cotangents)
+    expected = jax.jit(functools.partial(gradients, recurrent_delta_rule))(*widened([operands, cotangents]))
+    if case == "fast decay":
+        # Nothing of a state is left after a token, so these two are 0 but for rounding.
+        assert all(jnp.abs(found[index]).max() < 1e-3 for index in (3, 5))
+    for index in (0, 1, 2, 4) if case == "fast decay" else range(6):
+        assert_close(found[index], expected[index], ROUNDING)
+
+
+@pytest.mark.parametrize("case", ["ordinary", "fast decay", "one key"])
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_delta_rule(case, by_channel):
+    operands = delta_operands(case, by_channel)
     # With one key, 64 rounded updates of the state's own size nearly cancel, which multiplies the rounding by 8.
     tolerance = ROUNDING * (8 if case == "one key" else 1)
     assert_close(run_kernel(delta_rule, "mosaic", *operands), jax.jit(recurrent_delta_rule)(*operands), tolerance)

@@ -355,6 +355,10 @@ def _apply_block(
     return by_rows(x, mesh), laid_out_state(config.mixer, state, mesh), tap.recorded
 
 
+# What a layer is called in a trace of `forward`, and of its gradient.
+LAYER_PROGRAM = _apply_block.__name__
+
+
 def _mix_and_route(
     config: BlockConfig,
     norm: NormConfig,

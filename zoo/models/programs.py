@@ -24,7 +24,7 @@ class Programs:
     """Jitted functions whose executables live as long as this object. With compiler `options`, none can be traced."""
 
     def __init__(self, **options: Any) -> None:
-        self._options = options
+        self.options = options
         self._jitted: dict[Hashable, Any] = {}
         self._seen: set[int] = set()
 
@@ -41,7 +41,7 @@ class Programs:
         if key not in self._jitted:
             # JAX keeps executables for as long as their function lives, so it gets a wrapper that only we hold.
             own = functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
-            options = ONE_GRAPH if one_graph else self._options or None
+            options = ONE_GRAPH if one_graph else self.options or None
             self._jitted.setdefault(
                 key, jax.jit(own, static_argnums=static, donate_argnames=donated, compiler_options=options)
             )

@@ -1,6 +1,7 @@
 """Fine-tuning. These are the parts of a loop of your own; `zoo.finetune` is the loop over them."""
 
 from zoo.training.batch import Batch, micro_batches
+from zoo.training.compiled import compiled_step
 from zoo.training.examples import Example, chat_example
 from zoo.training.loss import Losses, batch_logprobs, losses
 from zoo.training.objectives import Dpo, Grpo, Objective
@@ -19,6 +20,7 @@ __all__ = [
     "batch_logprobs",
     "chat_example",
     "combine",
+    "compiled_step",
     "gradients",
     "losses",
     "micro_batches",

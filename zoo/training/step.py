@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -54,6 +54,13 @@ class Metrics(NamedTuple):
     finite: jax.Array
 
 
+class Totals(NamedTuple):
+    """What a step's sums are divided by: the weight of its predicted tokens, and the objective's count."""
+
+    tokens: jax.Array
+    units: jax.Array
+
+
 def gradients(
     config: ModelConfig,
     trainable: Trainable,
@@ -85,30 +92,63 @@ def objective_gradients(
 ) -> tuple[Trainable, Metrics, Figures]:
     """As `gradients`, for any objective. Last come the means of its other figures."""
     batches = [batches] if isinstance(batches, Batch) else batches
-    stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *batches)
-    tokens, count = predicted_weights(stacked).sum(), objective.count(stacked)
+    totals = totals_of(objective, batches)
+    options: Any = {"balance_weight": balance_weight, "remat": remat}
+    gradient = functools.partial(batch_gradient, objective, config, trainable, frozen, totals, loss_scale, **options)
 
-    @functools.partial(jax.grad, has_aux=True)
-    def gradient(trainable: Trainable, batch: Batch) -> tuple[jax.Array, Figures]:
+    def accumulate(total: Trainable, batch: Batch) -> tuple[Trainable, Figures]:
+        own, terms = gradient(batch)
+        return jax.tree.map(jnp.add, total, own), terms
+
+    if len(batches) == 1:
+        return summarized(gradient(batches[0]), totals, loss_scale)
+    return summarized(lax.scan(accumulate, jax.tree.map(jnp.zeros_like, trainable), _stacked(batches)), totals, loss_scale)
+
+
+def totals_of(objective: Objective, batches: Sequence[Batch]) -> Totals:
+    stacked = _stacked(batches)
+    return Totals(predicted_weights(stacked).sum(), objective.count(stacked))
+
+
+def _stacked(batches: Sequence[Batch]) -> Batch:
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *batches)
+
+
+def batch_gradient(
+    objective: Objective,
+    config: ModelConfig,
+    trainable: Trainable,
+    frozen: Params,
+    totals: Totals,
+    loss_scale: float | jax.Array,
+    batch: Batch,
+    *,
+    balance_weight: float = 0.0,
+    remat: bool = True,
+) -> tuple[Trainable, Figures]:
+    """One batch's share of a step's scaled gradient, and of its figures."""
+    tokens, count = (jnp.where(total > 0, total, 1) for total in totals)
+
+    def scaled_loss(trainable: Trainable) -> tuple[jax.Array, Figures]:
         params = combine(trainable, frozen)
         logprobs, balance = batch_logprobs(config, params, batch, remat=remat, temperature=objective.temperature)
-        shares = predicted_weights(batch) / jnp.where(tokens > 0, tokens, 1)
-        terms = {name: one / jnp.where(count > 0, count, 1) for name, one in objective.sums(logprobs, batch).items()}
+        shares = predicted_weights(batch) / tokens
+        terms = {name: one / count for name, one in objective.sums(logprobs, batch).items()}
         terms |= {"cross_entropy": -jnp.sum(logprobs * shares), "balance": balance * shares.sum()}
         terms["loss"] += balance_weight * terms["balance"]
         return loss_scale * terms["loss"], terms
 
-    def accumulate(total: Trainable, batch: Batch) -> tuple[Trainable, Figures]:
-        own, terms = gradient(trainable, batch)
-        return jax.tree.map(jnp.add, total, own), terms
+    return jax.grad(scaled_loss, has_aux=True)(trainable)
 
-    if len(batches) == 1:
-        total, terms = gradient(trainable, batches[0])
-    else:
-        total, terms = lax.scan(accumulate, jax.tree.map(jnp.zeros_like, trainable), stacked)
-    total, terms = jax.tree.map(lambda part: part / loss_scale, total), jax.tree.map(jnp.sum, terms)
+
+def summarized(
+    shares: tuple[Trainable, Figures], totals: Totals, loss_scale: float | jax.Array
+) -> tuple[Trainable, Metrics, Figures]:
+    """The results of `objective_gradients`, from the sum of those of `batch_gradient`."""
+    total, terms = jax.tree.map(lambda part: part / loss_scale, shares[0]), jax.tree.map(jnp.sum, shares[1])
     (loss, *parts), norm = map(terms.pop, ("loss", "cross_entropy", "balance")), optax.tree.norm(total)
-    return total, Metrics(loss, parts[0], parts[1], tokens, norm, jnp.isfinite(loss) & jnp.isfinite(norm)), terms
+    finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+    return total, Metrics(loss, parts[0], parts[1], totals.tokens, norm, finite), terms
 
 
 def train_step(
@@ -148,8 +188,19 @@ def objective_step(
         return objective_gradients(objective, config, trainable, frozen, batches, loss_scale=scale, **options)
 
     total, metrics, figures = at(state.trainable)
+    return *updated(optimizer, state, total, metrics, lambda trainable: at(trainable)[1].loss), figures
+
+
+def updated(
+    optimizer: optax.GradientTransformation,
+    state: TrainState,
+    total: Trainable,
+    metrics: Metrics,
+    loss_at: Callable[[Trainable], jax.Array],
+) -> tuple[TrainState, Metrics]:
+    """The state after the gradient `total`, or as it was if anything is not finite."""
     # Polyak's step, schedules that watch the loss and line searches need these; the others pass over them.
-    extra = {"value": metrics.loss, "grad": total, "value_fn": lambda trainable: at(trainable)[1].loss}
+    extra = {"value": metrics.loss, "grad": total, "value_fn": loss_at}
     update = optax.with_extra_args_support(optimizer).update
     updates, optimizer_state = update(total, state.optimizer, state.trainable, **extra)
     stepped = TrainState(
@@ -161,4 +212,4 @@ def objective_step(
     if state.loss_scale is not None:
         factor = jnp.where(finite, jnp.where(state.step % _DOUBLING_STEPS, 1, 2), 0.5)
         state = dataclasses.replace(state, loss_scale=jnp.minimum(state.loss_scale * factor, _LARGEST_LOSS_SCALE))
-    return state, metrics._replace(finite=finite), figures
+    return state, metrics._replace(finite=finite)

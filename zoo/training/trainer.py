@@ -1,4 +1,4 @@
-"""The loop around `objective_step`: batches in, a log and checkpoints out."""
+"""The loop around `compiled_step`: batches in, a log and checkpoints out."""
 
 import collections
 import dataclasses
@@ -22,13 +22,14 @@ from zoo.models.decoder import dtype_of_decoder
 from zoo.models.placing import mesh_of_params
 from zoo.training.batch import Batch
 from zoo.training.checkpoints import restore_state, save_state
+from zoo.training.compiled import compiled, compiled_step
 from zoo.training.hosts import check_agreement, leads
 from zoo.training.lessons import Lessons
 from zoo.training.lora import changes_anything, has_adapter, without_adapter
 from zoo.training.loss import batch_logprobs, check_packs
 from zoo.training.recipe import Recipe
 from zoo.training.run_folder import RunFolder, optimizer_digest, run_settings
-from zoo.training.step import Metrics, TrainState, objective_step
+from zoo.training.step import Metrics, TrainState
 from zoo.training.trainable import combine, partition
 
 # Gradients of a mean over many tokens would fall below what float16 can hold.
@@ -61,9 +62,6 @@ class Trainer:
                 "learnt, start from model.merged().with_lora()",
                 stacklevel=5,
             )
-        self._logprobs = jax.jit(
-            lambda params, batch: batch_logprobs(config, params, batch, temperature=objective.temperature)[0]
-        )
         self._sums = jax.jit(lambda logprobs, batch: (objective.sums(logprobs, batch), objective.count(batch)))
         self._float16 = dtype_of_decoder(params["decoder"]) == jnp.float16
         trainable, self._frozen = partition(params, freeze=recipe.freeze)
@@ -74,10 +72,11 @@ class Trainer:
         loss_scale = _FIRST_LOSS_SCALE if self._float16 else None
         self._state = _on_devices_of(params, TrainState.start(trainable, optimizer, loss_scale=loss_scale))
         options: dict[str, Any] = {"balance_weight": recipe.balance_weight, "remat": recipe.remat}
-        self._step = jax.jit(
-            functools.partial(objective_step, objective, config, optimizer, **options),
-            donate_argnums=0,
-            out_shardings=(jax.tree.map(lambda leaf: leaf.sharding, self._state), None, None),
+        self._step = compiled_step(config, optimizer, self._state, self._frozen, objective=objective, **options)
+        self._logprobs = compiled(
+            lambda params, batch: batch_logprobs(config, params, batch, temperature=objective.temperature)[0],
+            trainable,
+            self._frozen,
         )
         self.settings = run_settings(config, params, list(trainable), dataset, recipe) | lessons.settings
         self.settings |= own_optimizer
@@ -133,10 +132,10 @@ class Trainer:
         (batches, drawn), overflows = self._lessons.batches(ahead, weights, step), 0
         try:
             batches = list(map(self._with_reference, batches))
-            state, *results = self._step(state, self._frozen, batches)
+            state, *results = self._step(state, batches)
             ahead = self._lessons.ahead(then)
             while _overflowed(jax.device_get(results[0]), state):
-                (state, *results), overflows = self._step(state, self._frozen, batches), overflows + 1
+                (state, *results), overflows = self._step(state, batches), overflows + 1
             metrics, others = jax.device_get(results)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" not in str(error):

@@ -1,0 +1,122 @@
+"""A traced function run as several programs, so that each kind of layer compiles once.
+
+Under one `jit`, XLA optimises every layer apart, forwards and backwards, which takes minutes for a deep model.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
+
+from zoo.compiling import compile_all
+from zoo.models.decoder import LAYER_PROGRAM
+
+
+class _Stage(NamedTuple):
+    """A layer, or all that lies between two. Stages that do the same share their `function`."""
+
+    function: Callable[..., Any]
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+
+
+class Staged:
+    """As `jax.jit(function)` on one device, for calls from the host. `options` go to the compiler."""
+
+    def __init__(self, function: Callable[..., Any], device: Any, **options: Any) -> None:
+        self._function, self._sharding, self._options = function, jax.sharding.SingleDeviceSharding(device), options
+        self._plans: dict[Any, _Plan] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        return self._plan(leaves, structure).run(leaves)
+
+    def results_of(self, *arguments: Any) -> Any:
+        """Their shapes and types. This starts the compiling, and does not wait for it."""
+        return self._plan(*jax.tree.flatten(arguments)).results
+
+    def _plan(self, leaves: list[Any], structure: Any) -> "_Plan":
+        key = structure, *map(jax.typeof, leaves)
+        if key not in self._plans:
+            traced = jax.make_jaxpr(self._function, return_shape=True)(*jax.tree.unflatten(structure, leaves))
+            self._plans[key] = _Plan(*traced, self._sharding, self._options)
+        return self._plans[key]
+
+
+class _Plan:
+    def __init__(self, closed: Any, results: Any, sharding: Any, options: dict[str, Any]) -> None:
+        def placed(like: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding, weak_type=like.weak_type)
+
+        self.results, self._jaxpr = jax.tree.map(placed, results), closed.jaxpr
+        self._constants = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+        self._stages = _stages_of(closed.jaxpr)
+        kinds = {stage.function: stage.inputs for stage in self._stages}
+        jit = functools.partial(jax.jit, out_shardings=sharding, compiler_options=options or None)
+        lowered = (jit(function).lower(*(placed(one.aval) for one in inputs)) for function, inputs in kinds.items())
+        self._programs = dict(zip(kinds, compile_all(lowered), strict=True))
+        last_uses = {one: stage for stage in self._stages for one in _variables([*stage.outputs, *stage.inputs])}
+        self._spent: dict[int, list[Any]] = {id(stage): [] for stage in self._stages}
+        for variable in last_uses.keys() - _variables(closed.jaxpr.outvars):
+            self._spent[id(last_uses[variable])].append(variable)
+
+    def run(self, leaves: list[Any]) -> Any:
+        values = self._constants | dict(zip(self._jaxpr.invars, leaves, strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [np.asarray(one.val, one.aval.dtype) if isinstance(one, Literal) else values[one] for one in atoms]
+
+        for stage in self._stages:
+            values.update(zip(stage.outputs, self._programs[stage.function]()(*read(stage.inputs)), strict=True))
+            for variable in self._spent[id(stage)]:
+                del values[variable]
+        return jax.tree.unflatten(jax.tree.structure(self.results), read(self._jaxpr.outvars))
+
+
+def _stages_of(jaxpr: Any) -> list[_Stage]:
+    """From the last to the first, so that each stage returns only what a later one reads."""
+    stages, wanted, of_layers = [], set(_variables(jaxpr.outvars)), dict[int, Callable[..., Any]]()
+    for equations in reversed(list(_runs(jaxpr.eqns))):
+        first, made = equations[0], [one for equation in equations for one in equation.outvars]
+        if not (outputs := [one for one in made if one in wanted]) and not any(one.effects for one in equations):
+            continue
+        if _is_layer(first):
+            inner = first.params["jaxpr"]
+            stage = _Stage(of_layers.setdefault(id(inner), jaxpr_as_fun(inner)), first.invars, made)
+        else:
+            own = set(made)
+            inputs = list({one: 0 for each in equations for one in _variables(each.invars) if one not in own})
+            names = jaxpr.debug_info.with_unknown_names()
+            between = jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=equations, debug_info=names)
+            stage = _Stage(functools.partial(jax.core.eval_jaxpr, between, ()), inputs, outputs)
+        stages.append(stage)
+        wanted.update(_variables(stage.inputs))
+    return stages[::-1]
+
+
+def _runs(equations: Sequence[JaxprEqn]) -> Iterator[list[JaxprEqn]]:
+    """Each layer alone. Other equations wait until a layer needs one of them, which leaves few runs of them."""
+    waiting: list[JaxprEqn] = []
+    made: set[Any] = set()
+    for equation in equations:
+        if not _is_layer(equation):
+            waiting.append(equation)
+            made.update(equation.outvars)
+            continue
+        if not made.isdisjoint(_variables(equation.invars)):
+            yield waiting
+            waiting, made = [], set()
+        yield [equation]
+    if waiting:
+        yield waiting
+
+
+def _is_layer(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "jit" and equation.params["name"] == LAYER_PROGRAM
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return [one for one in atoms if not isinstance(one, Literal)]
