@@ -31,13 +31,13 @@ def pins(file, python):
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])
 def test_every_requirement_has_a_tested_version(python):
     tested = pins("constraints.txt", python)
-    wanted = required(python, "video", "json", "notebooks", "reference", "test", "lint")
+    wanted = required(python, "video", "json", "notebooks", "reference", "tables", "serve", "eval", "test", "lint")
     assert [name for name, allowed in wanted.items() if name not in tested or tested[name] not in allowed] == []
 
 
 def test_the_lowest_versions_are_the_lower_bounds():
     def bounds(python):
-        wanted = required(python, "video", "json")
+        wanted = required(python, "video", "json", "tables", "serve")
         return {name: Version(s.version) for name, allowed in wanted.items() for s in allowed if s.operator == ">="}
 
     assert bounds("3.11").items() <= pins(".ci/lowest.txt", "3.11").items()
