@@ -34,7 +34,7 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument("--subfolder", help="the checkpoint's folder inside MODEL")
-    parser.add_argument("--overrides", type=_json_object, metavar="JSON", help="keys of config.json to change")
+    parser.add_argument("--overrides", type=json_object, metavar="JSON", help="keys of config.json to change")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -111,15 +111,15 @@ def generation_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def _schema(text: str) -> dict[str, Any]:
     if text.lstrip().startswith("{"):
-        return _json_object(text)
+        return json_object(text)
     try:
         with open(text, "rb") as file:
-            return _json_object(file.read())
+            return json_object(file.read())
     except OSError as error:
         raise argparse.ArgumentTypeError(f"cannot read {text}: {error.strerror}") from None
 
 
-def _json_object(text: str | bytes) -> dict[str, Any]:
+def json_object(text: str | bytes) -> dict[str, Any]:
     try:
         value = load_json(text)
     except ValueError as error:
