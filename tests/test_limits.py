@@ -22,8 +22,8 @@ from zoo.checkpoint.source import open_source
 from zoo.cli import main
 from zoo.configs.fields import MAX_NESTING, load_json
 from zoo.configs.media import QWEN2_5_VL_VIDEOS
+from zoo.data.jsonl import read_lines
 from zoo.inputs.sampling import Timeline, sample_frames
-from zoo.jobs.jsonl import read_lines
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the memory cap is Linux's")
 
@@ -112,7 +112,7 @@ def test_a_line_too_long_fails_alone(tmp_path):
     (tmp_path / "rows.gz").write_bytes(b"".join(map(packed.get, members)))
     with memory_cap():
         first, second, third = read_lines(str(tmp_path / "rows.gz"))
-    assert (first, third) == ((1, {"a": 1}, None), (3, {"a": 3}, None))
+    assert (first, third) == (("line 1", {"a": 1}, None), ("line 3", {"a": 3}, None))
     assert second.error.startswith("line 2 of") and "longer than the limit of 67,108,864" in second.error
 
 

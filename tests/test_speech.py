@@ -133,6 +133,9 @@ def test_the_commands(asr, talk, capsys):
     rows = write_rows(talk.parent / "rows.jsonl", [{"audio": talk.name}])
     assert main(["batch", folder_of(asr), str(rows), str(talk.parent / "out.jsonl"), *flags]) == 0
     assert [record["text"] for record in zoo.read_results(talk.parent / "out.jsonl")] == [expected.text]
+    assert main(["transcribe", folder_of(asr), str(talk.parent), str(talk.parent / "all.csv"), *flags]) == 0
+    (record,) = zoo.read_results(talk.parent / "all.csv")
+    assert record["id"] == "talk.wav" and record["segments"] == [one._asdict() for one in expected.segments]
     assert main(["transcribe", "no/model", "missing.wav"]) == 1 and "missing.wav" in capsys.readouterr().err
 
 

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from zoo.inputs.images import read_image
     from zoo.inputs.preprocessor import Clip, Preprocessor
     from zoo.inputs.video import Video, read_video
+    from zoo.jobs.export import export_results
     from zoo.jobs.job import Summary
     from zoo.jobs.outputs import read_results
     from zoo.layers.kernels.dispatch import use_kernels
@@ -76,6 +77,7 @@ _HOMES = {
     "Transcription": "speech",
     "read_video": "inputs.video",
     "Video": "inputs.video",
+    "export_results": "jobs.export",
     "read_results": "jobs.outputs",
     "Summary": "jobs.job",
     "use_kernels": "layers.kernels.dispatch",
@@ -135,6 +137,7 @@ __all__ = [
     "WeightFormat",
     "ZooError",
     "choose",
+    "export_results",
     "finetune",
     "grpo",
     "hybrid",

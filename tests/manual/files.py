@@ -30,6 +30,8 @@ def write_files(folder):
     put_around(folder / "retriever", "$A <|endoftext|>", ["yes", "no"])
     write_rows(folder / "corpus.jsonl", [{"text": "A hinge." * count} for count in range(1, 4)])
 
+    (folder / "parts.csv").write_text("sku,part,photo\n007,hinge,part.jpg\n008,sign,sign.jpg\n")
+
     (folder / "bucket").mkdir()
     for rows in ("rows.jsonl", "bucket/rows.jsonl"):
         write_rows(folder / rows, [{"id": number, "prompt": "How many shapes?"} for number in range(8)])

@@ -40,6 +40,10 @@ assert zoo.families.registry.read_config(write_config(config)) == config
 """,
     ),
     "batch": Setting(_MODEL, "assert (summary.answered, summary.failed) == (8, 0)"),
+    "data": Setting(
+        _MODEL,
+        "assert pandas.read_csv('verdicts.csv', dtype=str).dropna(subset='text').id.tolist() == ['007', '008']",
+    ),
     "drama3": Setting(claims="assert tokens.shape == (8, 1) and set(tokens[:, 0].tolist()) <= {4, *range(300, 384)}"),
     "engine": Setting(_MODEL, "assert check.reply.text in ('yes', 'no') and story.done and not engine.busy"),
     "extending": Setting(claims="assert means.shape == (1, 4, 8) and reply.prompt_tokens == 6"),

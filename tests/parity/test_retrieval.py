@@ -150,6 +150,13 @@ def test_the_command_on_two_hosts(folder, model, tmp_path):
     assert_close(np.stack(pandas.read_parquet(tmp_path / "out").sort_values("id").embedding), model.embed(TEXTS))
 
 
+def test_a_job_takes_its_texts_from_other_columns(model, tmp_path):
+    pandas.DataFrame({"body": TEXTS, "image": b"?"}).to_parquet(tmp_path / "rows.parquet")
+    with pytest.warns(UserWarning, match='"body" is empty in row 1'):
+        model.embed_job(tmp_path / "rows.parquet", tmp_path / "out", columns={"text": "body"}, carry="image")
+    assert_close(np.stack(pandas.read_parquet(tmp_path / "out").embedding), model.embed(TEXTS))
+
+
 def test_reranking_follows_the_model_card(tmp_path):
     card = json.loads(published_files("../published-next/qwen3-reranker-0.6b")["scoring.json"])
     peer = reference.save_model("qwen3", tmp_path)

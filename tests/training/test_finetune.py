@@ -16,6 +16,7 @@ import zoo
 from tests.support.compare import assert_close
 from tests.support.tiny import edit_json, picture, token_ids
 from tests.support.training import chat, logged
+from zoo.api.finetuning import rows_to_learn
 from zoo.cli import main
 from zoo.training.dataset import Dataset
 from zoo.training.recipe import Recipe
@@ -248,6 +249,17 @@ def test_a_file_as_people_save_it_is_the_same_data(hybrid, tmp_path):
     for encoding in ("utf-8-sig", "utf-16"):
         (tmp_path / "data.jsonl").write_bytes(text.encode(encoding))
         assert Dataset(tmp_path / "data.jsonl", hybrid.processor, Recipe()).digest == expected
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_sheet_and_a_folder_are_the_same_data_as_rows(hybrid, tmp_path):
+    (tmp_path / "pictures/007").mkdir(parents=True)
+    Image.fromarray(picture(32, 32)).save(tmp_path / "pictures/007/hinge.png")
+    (tmp_path / "data.csv").write_text("Photo;System;Label\npictures/007/hinge.png;hinge;007\n")
+    rows = [{"messages": chat("Which hinge?", "007"), "images": [picture(32, 32)]}]
+    sheet = rows_to_learn(tmp_path / "data.csv", None, "Which {system}?", "{label}", {"image": "photo"})[0]
+    folder = rows_to_learn(tmp_path / "pictures", None, "Which {name}?", "{folder}", None)[0]
+    assert len({Dataset(data, hybrid.processor, Recipe()).digest for data in (rows, sheet, folder)}) == 1
 
 
 def test_each_epoch_takes_every_example_once_in_a_new_order(small):

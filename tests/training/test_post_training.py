@@ -161,8 +161,12 @@ def test_dpo_learns_and_resumes(small, small_folder, tmp_path):
     assert logged(tmp_path / "whole", "validation_accuracy")[-1] == 1 and logged(tmp_path / "whole")[-1] < 0.2
     with pytest.raises(ConnectionError):
         zoo.finetune(small, data, tmp_path / "run", callback=failing_at(6), beta=0.1, **recipe)
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in recipe.items()]
-    assert not main(["finetune", str(small_folder), str(data), str(tmp_path / "run"), *flags])
+    # The same pairs under other names are the same data.
+    lines = [f"{pair['prompt']};{pair['chosen']};{pair['rejected']}" for pair in PAIRS]
+    (sheet := tmp_path / "pairs.csv").write_text("\n".join(["Question;Good;Bad", *lines]))
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (recipe | {"validation": sheet}).items()]
+    flags += ["--prompt={question}", "--column=chosen=good", "--column=rejected=bad"]
+    assert not main(["finetune", str(small_folder), str(sheet), str(tmp_path / "run"), *flags])
     jax.tree.map(np.testing.assert_array_equal, zoo.load(tmp_path / "run" / "model").params, trained.params)
 
 
@@ -203,6 +207,7 @@ def test_grpo_raises_the_reward_without_compiling_again_and_resumes_after_a_rewa
     ("rows", "reward", "options", "cause"),
     [
         (QUESTIONS, lambda text, row: row["absent"], {}, "raised KeyError.*no checkpoint yet"),
+        ([{"q": "a", "n": "07"}], lambda text, row: [row], {"prompt": "{q}?"}, "'q': 'a', 'n': '07', 'prompt': 'a[?]'"),
         (QUESTIONS, lambda text, row: None, {}, "returned None"),
         (QUESTIONS, lambda completions, **_: [], {}, "as in TRL"),
         (QUESTIONS, lambda text: 0, {}, r"must take \(text, row\)"),

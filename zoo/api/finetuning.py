@@ -1,9 +1,10 @@
 """`finetune` and `grpo`."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ import optax
 
 from zoo.api.model import Model
 from zoo.arguments import check_names
+from zoo.data.columns import TO_LEARN, TO_REWARD, Columns
+from zoo.data.reader import Rows, Source, open_rows
 from zoo.engine.engine import Engine
 from zoo.errors import InputError, ZooError
 from zoo.inputs.messages import is_given
@@ -21,7 +24,7 @@ from zoo.layers.weights import Params
 from zoo.models.explicit import with_auto_axes
 from zoo.steps.checks import require_decoder
 from zoo.training.adapter_files import CONFIG_FILE, open_adapter, read_adapter
-from zoo.training.dataset import Data, Dataset
+from zoo.training.dataset import Dataset
 from zoo.training.hosts import on_first_process
 from zoo.training.lessons import Lessons
 from zoo.training.lora import has_adapter, sites_of, updates_in
@@ -34,10 +37,13 @@ from zoo.training.trainer import Callback, Trainer
 @with_auto_axes
 def finetune(
     model: Model,
-    data: Data,
+    data: Rows,
     out_dir: str | os.PathLike[str],
     *,
-    validation: Data | None = None,
+    validation: Rows | None = None,
+    prompt: str | None = None,
+    completion: str | None = None,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
     callback: Callback | None = None,
     optimizer: optax.GradientTransformation | None = None,
     resume: bool = False,
@@ -52,8 +58,10 @@ def finetune(
     `out_dir/model`. The model passed in is left as it was.
 
     Args:
-        data: A JSON Lines file, a table, or any iterable of rows. Rows with "chosen" and "rejected" train by DPO.
+        data: Any file, folder, table or iterable that a job reads. Rows with "chosen" and "rejected" train by DPO.
         validation: Rows of the same kind, whose loss is logged every `validate_every` steps and at the end.
+        prompt, completion: Make these fields of each row's columns, as in "Is the {part} damaged?" and "{verdict}".
+        columns: The column that holds a field, as in {"image": "photo"}.
         callback: Called after each step with its record in loss.jsonl.
         optimizer: Takes the place of AdamW, with its learning rate, warm-up, weight decay and clipping.
         resume: Carry on the run in `out_dir` although its data or recipe was different.
@@ -62,20 +70,19 @@ def finetune(
         recipe: The fields of `Recipe`. One that is None keeps its default.
     """
     run = _Run(model, RunFolder(out_dir), recipe, optimizer, callback, resume, overwrite, base_model, progress)
-    settings = run.checked_recipe(data, validation)
+    source, held_source = rows_to_learn(data, validation, prompt, completion, columns)
+    settings = run.checked_recipe(source, held_source)
     if settings.beta == 0:
         raise InputError("DPO needs a beta above 0")
     if validation is None and settings.validate_every:
         raise InputError("validate_every needs validation rows")
-    dataset = Dataset(data, model.processor, settings, progress=progress)
+    dataset = Dataset(source, model.processor, settings, progress=progress)
     if settings.pack and dataset.has_pairs:
         raise InputError("pack is for supervised rows, and these are pairs for DPO")
     held_out = None
-    if validation is not None:
-        try:
-            rows = Dataset(validation, model.processor, settings, progress=progress)
-        except InputError as error:
-            raise type(error)(f"validation: {error}") from None
+    if held_source is not None:
+        with _of_validation():
+            rows = Dataset(held_source, model.processor, settings, progress=progress)
         if rows.has_pairs != dataset.has_pairs:
             raise InputError('"chosen" and "rejected" must be in both the data and the validation rows, or in neither')
         held_out = Lessons(model.config, model.mesh, rows, settings, in_order=True)
@@ -85,13 +92,15 @@ def finetune(
 @with_auto_axes
 def grpo(
     model: Model,
-    data: Data,
+    data: Rows,
     reward: Reward | Sequence[Reward] | Mapping[str, Reward],
     out_dir: str | os.PathLike[str],
     *,
     group_size: int = 8,
     max_new_tokens: int = 256,
     temperature: float = 1.0,
+    prompt: str | None = None,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
     callback: Callback | None = None,
     optimizer: optax.GradientTransformation | None = None,
     resume: bool = False,
@@ -112,14 +121,32 @@ def grpo(
         raise InputError("grpo runs in one process, on any mesh of its devices")
     recipe = {"batch_size": 1, "accumulate": 4} | {name: value for name, value in recipe.items() if value is not None}
     run = _Run(model, RunFolder(out_dir), recipe, optimizer, callback, resume, overwrite, base_model, progress)
-    settings, rewards = run.checked_recipe(data), named_rewards(reward)
+    source = open_rows(data, Columns(TO_REWARD, columns, prompt=prompt))
+    settings, rewards = run.checked_recipe(source), named_rewards(reward)
     sampling = Sampling(group_size, max_new_tokens, temperature)
-    dataset = Dataset(data, model.processor, settings, questions=True, progress=progress)
+    dataset = Dataset(source, model.processor, settings, questions=True, progress=progress)
 
     def engine_for(params: Params) -> Engine:
         return dataclasses.replace(model, params=params)._engine({}, planned=True)
 
     return run.train(Rollouts(model.config, dataset, settings, sampling, rewards, engine_for), settings)
+
+
+def rows_to_learn(
+    data: Rows, validation: Rows | None, prompt: str | None, completion: str | None, columns: Any
+) -> tuple[Source, Source | None]:
+    layout = Columns(TO_LEARN, columns, prompt=prompt, completion=completion)
+    source = open_rows(data, layout)
+    with _of_validation():
+        return source, None if validation is None else open_rows(validation, layout)
+
+
+@contextlib.contextmanager
+def _of_validation() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"validation: {error}") from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +163,7 @@ class _Run:
     base_model: str | None
     progress: bool | None
 
-    def checked_recipe(self, *data: Data | None) -> Recipe:
+    def checked_recipe(self, *data: Source | None) -> Recipe:
         """Once all is in order that can be checked before the data is read."""
         recipe = self.recipe
         check_names(recipe, tuple(field.name for field in dataclasses.fields(Recipe)))
@@ -203,10 +230,11 @@ def _check_optimizer(optimizer: Any, recipe: dict[str, Any]) -> None:
             raise InputError(f"{name} would have no effect beside optimizer; build it into the optimiser")
 
 
-def _check_inputs_outside(model: Model, data: Sequence[Data | None], folder: RunFolder) -> None:
+def _check_inputs_outside(model: Model, data: Sequence[Source | None], folder: RunFolder) -> None:
     files = list(model.origin.stored_files()) if model.origin else []
     files += [folder.path / "adapter"] if _holds_adapter(model, folder.path / "adapter") else []
-    for file in {*files, *(one for one in data if isinstance(one, str | os.PathLike))}:
+    files += [Path(file) for one in data if one for file in one.files or [one.root] if file]
+    for file in set(files):
         if folder.owns(file):
             raise InputError(f"overwrite would remove {file}, which this run starts from; choose another folder")
 

@@ -2,26 +2,29 @@
 
 import dataclasses
 import functools
-import importlib.util
 import numbers
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 
 from zoo.arguments import whole_number
 from zoo.checkpoint.source import EMBEDDING_FILES, unread_files
+from zoo.data.columns import TO_ANSWER, TO_EMBED, Columns
+from zoo.data.reader import Source, open_rows
+from zoo.data.storage import exists, file_system
+from zoo.data.tables import parquet_module
 from zoo.display import progress_bar
 from zoo.engine.settings import split_options
 from zoo.errors import InputError, MemoryPlanError
 from zoo.inputs.processor import Processor
 from zoo.jobs.answering import Answerer
+from zoo.jobs.export import check_format, export_results
 from zoo.jobs.job import Job, Summary, answer_rows
-from zoo.jobs.jsonl import rows_in
 from zoo.jobs.manifest import Manifest, describe_settings
 from zoo.jobs.media import JobProcessor, MediaFiles
-from zoo.jobs.outputs import output_at
+from zoo.jobs.outputs import output_at, records_of
 from zoo.jobs.pages import by_page
 from zoo.jobs.rows import REQUEST_KEYS, Record, Task, read_tasks
 from zoo.models.fingerprint import bit_sum_fingerprint, digest, fingerprint, format_1_repr
@@ -31,71 +34,99 @@ from zoo.speech import Transcriber
 Location = str | os.PathLike[str]
 
 
+def rows_to_answer(rows: Any, prompt: str | None, columns: Any, carry: Any) -> Source:
+    layout = Columns(TO_ANSWER, columns, carry, prompt=prompt)
+    for name in layout.carry.intersection(REQUEST_KEYS):
+        raise InputError(f'"{name}" is always read, so it cannot be in carry')
+    return open_rows(rows, layout)
+
+
+def rows_to_embed(rows: Any, text: str | None, columns: Any, carry: Any) -> Source:
+    parquet_module("writing")
+    return open_rows(rows, Columns(TO_EMBED, columns, carry, text=text))
+
+
+def check_output(source: Source, output: Any, hosts: int = 1) -> str:
+    """Returns where the records go. If that is not `output`, they are exported to it at the end."""
+    records = records_of(output := _location(output))
+    if file_system(records) in map(file_system, source.files):
+        raise InputError(f"{records} is the output, so it cannot be among the input files")
+    if records != output:
+        check_format(output)
+        if hosts > 1:
+            raise InputError(f"several hosts write a folder, not {output}; make a table of it with `zoo export`")
+        if exists(output) and not exists(records):
+            raise InputError(f"{output} exists, but no {records} shows that a job made it; use a new output")
+    return records
+
+
 def run_job(
     model: Any,
-    rows: Any,
+    source: Source,
     output: Any,
     share: tuple[Any, Any],
     retry_errors: bool,
     save_every: float,
     progress: bool | None,
-    carry: Any,
     options: Mapping[str, Any],
 ) -> Summary:
     together = model.mesh is not None and model.mesh.is_multi_process
     index, count = _host_share(*((0, 1) if together and share == (None, None) else share))
-    _check_saving(output, save_every)
-    answerer, tasks = _set_up(model, rows, carry, **options)
-    stored, paged = output_at(os.fspath(output), shared=count > 1), bool(options.get("pages"))
+    _check_saving(save_every)
+    records = check_output(source, output, count)
+    answerer, tasks = _set_up(model, source, **options)
+    stored, paged = output_at(records, shared=count > 1), bool(options.get("pages"))
     with progress_bar("Rows", progress, unit="row") as bar:
         if not bar.disable:
-            bar.reset(None if paged else _row_count(rows))
+            bar.reset(None if paged else source.count())
         job = Job(answerer, stored, bar, index, count, retry_errors, save_every)
-        return job.run(tasks, _manifest(model, answerer, paged))
+        summary = job.run(tasks, _manifest(model, answerer, source, paged))
+    if records != os.fspath(output) and not (together and jax.process_index()):
+        export_results(records, output, overwrite=True)
+    return summary
 
 
 def embed_job(
     model: Any,
-    rows: Any,
+    source: Source,
     output: Any,
     share: tuple[Any, Any],
     save_every: float,
     progress: bool | None,
     embedder: Embedder,
 ) -> Summary:
-    if importlib.util.find_spec("pyarrow") is None:
-        raise InputError("writing Parquet needs pyarrow: install the `parquet` extra, or pip install pyarrow")
     if model.mesh is not None and model.mesh.is_multi_process:
         raise InputError('an embedding job takes a copy of the model on each host; load it with mesh="local"')
     from zoo.retrieval.job import EmbeddingJob
 
-    _check_saving(output, save_every)
-    found = rows_in(rows)
+    _check_saving(save_every)
     identity = _identity(model) | {"tokenizer": _processor_digests(model.processor)["tokenizer"]}
     with progress_bar("Rows", progress, unit="row") as bar:
         if not bar.disable:
-            bar.reset(_row_count(rows))
+            bar.reset(source.count())
         embed = functools.partial(model._embed_rows, embedder)
-        return EmbeddingJob(embedder, embed, os.fspath(output), bar, *_host_share(*share), save_every).run(
-            found, identity
-        )
+        job = EmbeddingJob(embedder, embed, source, _location(output), bar, *_host_share(*share), save_every)
+        return job.run(identity)
 
 
-def _check_saving(output: Any, save_every: float) -> None:
+def _check_saving(save_every: float) -> None:
     if not isinstance(save_every, numbers.Real) or not float(save_every) >= 0:
         raise InputError(f"save_every must be a number of seconds, 0 or more, not {save_every!r}")
+
+
+def _location(output: Any) -> str:
     if not isinstance(output, str | os.PathLike) or not os.fspath(output):
         raise InputError(f"output must be a path or a URL, not {output!r}")
+    return os.fsdecode(output)
 
 
-def generate_rows(model: Any, rows: Any, carry: Any, options: Mapping[str, Any]) -> Iterator[Record]:
-    return answer_rows(*_set_up(model, rows, carry, **options))
+def generate_rows(model: Any, source: Source, options: Mapping[str, Any]) -> Iterator[Record]:
+    return answer_rows(*_set_up(model, source, **options))
 
 
 def _set_up(
     model: Any,
-    rows: Any,
-    carry: Any,
+    source: Source,
     *,
     slots: int | None = None,
     system: str | None = None,
@@ -106,9 +137,8 @@ def _set_up(
     segment_seconds: float | None = None,
     **options: Any,
 ) -> tuple[Answerer, Iterator[Task]]:
-    tasks, transcriber = _tasks(rows, carry), Transcriber.of(language, segment_seconds)
-    if media_root is None:
-        media_root = os.path.dirname(os.path.expanduser(rows)) if isinstance(rows, str | os.PathLike) else ""
+    tasks, transcriber = read_tasks(source.rows, source.columns.only_data), Transcriber.of(language, segment_seconds)
+    media_root = source.root if media_root is None else media_root
     rendering, settings = split_options(model.defaults, options)
     if settings.probed:
         raise InputError("a job cannot record or edit values; generate_batch can")
@@ -126,22 +156,6 @@ def _set_up(
     return answerer, by_page(tasks, processor.files) if pages else tasks
 
 
-def _tasks(rows: Any, carry: Any) -> Iterator[Task]:
-    names = [carry] if isinstance(carry, str) else carry or ()
-    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
-        raise InputError(f"carry must be a list of the names of fields, not {carry!r}")
-    if own := [name for name in names if name in REQUEST_KEYS]:
-        raise InputError(f'"{own[0]}" is always read, so it cannot be in carry')
-    return read_tasks(rows_in(rows), frozenset(names))
-
-
-def _row_count(rows: Any) -> int | None:
-    """Only where it costs little: a pipe can be read just once, and a bucket charges for it."""
-    if isinstance(rows, str | os.PathLike):
-        return sum(1 for _ in rows_in(rows)) if os.path.isfile(rows) else None
-    return len(rows) if hasattr(rows, "__len__") else None
-
-
 def _host_share(index: int | None, count: int | None) -> tuple[int, int]:
     if index is None and count is None:
         return jax.process_index(), jax.process_count()
@@ -152,7 +166,7 @@ def _host_share(index: int | None, count: int | None) -> tuple[int, int]:
     return int(index), int(count)
 
 
-def _manifest(model: Any, answerer: Answerer, paged: bool) -> Manifest:
+def _manifest(model: Any, answerer: Answerer, source: Source, paged: bool) -> Manifest:
     def in_format_1() -> dict[str, Any]:
         files = model.origin.files if model.origin else {"config": format_1_repr(model.config)}
         digests = {name: digest(content) for name, content in files.items() if name not in EMBEDDING_FILES}
@@ -163,7 +177,7 @@ def _manifest(model: Any, answerer: Answerer, paged: bool) -> Manifest:
     settings = describe_settings(answerer.settings, answerer.rendering, answerer.system, vocab)
     usual = vars(Transcriber())
     settings |= {name: value for name, value in vars(answerer.transcriber).items() if value != usual[name]}
-    settings |= {"pages": True} if paged else {}
+    settings |= source.columns.settings | ({"pages": True} if paged else {})
     # Only the first host would ask for it, and a fingerprint takes all of them.
     earlier = in_format_1().copy if answerer.engine.runner.spans_processes else in_format_1
     return Manifest(_identity(model) | _processor_digests(model.processor), settings, earlier)

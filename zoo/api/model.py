@@ -23,6 +23,7 @@ from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.source import TEMPLATE_FILES
 from zoo.checkpoint.write import write_checkpoint, write_together
 from zoo.configs.model import ModelConfig
+from zoo.data.reader import Rows
 from zoo.display import byte_size
 from zoo.encoders.encoder import encode
 from zoo.engine.conversation import Conversation
@@ -201,14 +202,23 @@ class Model:
         warm_up(runner, settings, whole_number("max_tokens", max_tokens), examples, progress)
 
     def generate_rows(
-        self, rows: Location | Iterable[Any], *, carry: str | Sequence[str] | None = None, **options: Any
+        self,
+        rows: Rows,
+        *,
+        prompt: str | None = None,
+        columns: Mapping[str, str | Sequence[str]] | None = None,
+        carry: str | Sequence[str] | None = None,
+        **options: Any,
     ) -> Iterator[Record]:
         """Yields a record for each row as it ends, with "text" and "finish_reason" or else with "error".
 
-        `rows` is the path or URL of a JSON Lines file, a table, or any iterable of dicts with "id", "prompt" or
-        "messages", "images" and the other fields of docs/batch.md.
+        `rows` is a JSON Lines, CSV or Parquet file, a pattern or a folder of media, on a disk or in a bucket; a table
+        or a data set; or any iterable of dicts. A row has "id", "prompt" or "messages", "images" and the other fields
+        of docs/batch.md.
 
         The options are those of `generate`, with `seed` 0 by default, and:
+            prompt: Makes each row's prompt of its columns, as in "Is the {part} damaged?".
+            columns: The column that holds a field, as in {"image": "photo", "id": "sku"}.
             carry: Fields that are only copied to the records, although they have the name of an option.
             slots: The most rows to decode at once. By default as many as the memory plan allows.
             system: A system message for the rows that have none.
@@ -217,12 +227,12 @@ class Model:
             pages: Answer each page of a row's PDF or TIFF file in a record of its own.
             language, segment_seconds: As in `transcribe`, for rows that have "audio" and no prompt.
         """
-        return jobs.generate_rows(self, rows, carry, options)
+        return jobs.generate_rows(self, jobs.rows_to_answer(rows, prompt, columns, carry), options)
 
     @with_auto_axes
     def run_job(
         self,
-        rows: Location | Iterable[Any],
+        rows: Rows,
         output: Location,
         *,
         host_index: int | None = None,
@@ -230,6 +240,8 @@ class Model:
         retry_errors: bool = False,
         save_every: float = 30.0,
         progress: bool | None = None,
+        prompt: str | None = None,
+        columns: Mapping[str, str | Sequence[str]] | None = None,
         carry: str | Sequence[str] | None = None,
         **options: Any,
     ) -> Summary:
@@ -237,14 +249,14 @@ class Model:
 
         Args:
             output: A local file; or a folder of parts, if it is a URL or a folder or there are several hosts.
+                A name that ends in .csv, .tsv or .parquet gets a table at the end, with the records beside it.
             host_index, host_count: This host's share of the rows. By default JAX's process index and count.
             retry_errors: Try again the rows that have an error record.
             save_every: Seconds between parts, or between flushes of the file to its disk.
             progress: Whether to show a progress bar. By default terminals and notebooks get one.
         """
-        return jobs.run_job(
-            self, rows, output, (host_index, host_count), retry_errors, save_every, progress, carry, options
-        )
+        source = jobs.rows_to_answer(rows, prompt, columns, carry)
+        return jobs.run_job(self, source, output, (host_index, host_count), retry_errors, save_every, progress, options)
 
     def score(
         self,
@@ -323,22 +335,25 @@ class Model:
 
     def embed_job(
         self,
-        rows: Location | Iterable[Any],
+        rows: Rows,
         output: Location,
         *,
         host_index: int | None = None,
         host_count: int | None = None,
         save_every: float = 30.0,
         progress: bool | None = None,
+        text: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        carry: str | Sequence[str] | None = None,
         **options: Any,
     ) -> Summary:
         """Writes the vectors of rows with "id" and "text" to a folder of Parquet files. The same call resumes it.
 
-        The arguments are those of `run_job`, and the options those of `embed`.
+        `text` makes each row's text of its columns, as in "{title}: {body}". The other arguments are those of
+        `run_job`, and the options those of `embed`.
         """
-        return jobs.embed_job(
-            self, rows, output, (host_index, host_count), save_every, progress, self._embedder(options)
-        )
+        embedder, source = self._embedder(options), jobs.rows_to_embed(rows, text, columns, carry)
+        return jobs.embed_job(self, source, output, (host_index, host_count), save_every, progress, embedder)
 
     def rerank(self, query: str, documents: Iterable[str], **options: Any) -> np.ndarray:
         """Float32 [documents]: how likely Qwen3-Reranker finds it that each answers the query.

@@ -6,16 +6,31 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from zoo.cli import batch, chat, demo, embed, evaluate, finetune, generate, inspect, serve, transcribe, vae, verify
+from zoo.cli import (
+    batch,
+    chat,
+    demo,
+    embed,
+    evaluate,
+    export,
+    finetune,
+    generate,
+    inspect,
+    serve,
+    transcribe,
+    vae,
+    verify,
+)
 from zoo.errors import ZooError
 
 INTERRUPTED = 130
+_COMMANDS = demo, generate, chat, batch, export, serve, embed, transcribe, finetune, evaluate, inspect, verify, vae
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="zoo", description="Run open multimodal models in JAX.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (demo, generate, chat, batch, serve, embed, transcribe, finetune, evaluate, inspect, verify, vae):
+    for command in _COMMANDS:
         command.add_parser(commands)
     args = parser.parse_args(argv)
     try:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from zoo.data.folders import files_in, other_kinds, suffix_of
 from zoo.errors import InputError, ZooError
 from zoo.files import remove_leftovers, write_whole
 
@@ -33,11 +34,10 @@ class FileJob:
         if self.is_folder:
             if target.exists() and not target.is_dir():
                 raise InputError(f"{source} is a folder, so OUT must be one too, but {target} is a file")
-            every = sorted(_files_in(source))
-            files = [file for file in every if file.suffix.lower() in wanted]
+            every = files_in(str(source))
+            files = [source / file for file in every if suffix_of(file) in wanted]
             # Results may lie among their sources.
-            known = {*wanted, suffix}
-            self._passed_over = [file.suffix or file.name for file in every if file.suffix.lower() not in known]
+            self._passed_over = [file for file in every if suffix_of(file) not in (*wanted, suffix)]
             self.pairs = [(file, target / file.relative_to(source).with_suffix(suffix)) for file in files]
             if not files:
                 raise InputError(f"{source} has no file that ends in {', '.join(wanted)}")
@@ -74,8 +74,7 @@ class FileJob:
             yield
         summary = ", ".join(f"{self._counts[outcome]} {outcome}" for outcome in ("written", "already done", "failed"))
         if self._passed_over:
-            kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(self._passed_over).most_common(8))
-            summary += f"; passed over {len(self._passed_over)} of other kinds ({kinds})"
+            summary += f"; {other_kinds(self._passed_over)}"
         if self._counts["failed"]:
             raise InputError(summary)
         if self.is_folder:
@@ -102,18 +101,3 @@ class FileJob:
     def _check_free(self, target: Path) -> None:
         if not self.overwrite and os.path.lexists(target):
             raise InputError(f"{target} exists; choose another name, or add --overwrite")
-
-
-def _files_in(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Hidden files and folders are left out. Links are followed, except back to a folder `above`."""
-    if (real := folder.resolve()) in above:
-        return
-    try:
-        entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
-    except OSError as error:
-        raise InputError(f"cannot read {folder}: {error.strerror}") from None
-    for entry in entries:
-        if entry.is_dir():
-            yield from _files_in(entry, above | {real})
-        else:
-            yield entry

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 import zoo
-from zoo.cli.options import add_model_arguments, load_language_model
+from zoo.cli.options import ROWS, add_column_argument, add_model_arguments, columns_option, load_language_model
 from zoo.errors import InputError
 
 _RECIPE = {
@@ -31,9 +31,12 @@ def add_parser(commands: Any) -> None:
     description = "Train on the assistant's turns of conversations. The same command again carries on where it stopped."
     parser = commands.add_parser("finetune", help="train on a file of conversations", description=description)
     add_model_arguments(parser)
-    parser.add_argument("data", metavar="DATA.jsonl", help='rows of {"messages": [...], "images": [...]}')
+    parser.add_argument("data", metavar="DATA.jsonl", help=ROWS)
     parser.add_argument("out_dir", metavar="OUT_DIR", help="gets loss.jsonl, checkpoints/, and model/ or adapter/")
-    parser.add_argument("--validation", metavar="ROWS.jsonl", help="rows whose loss is logged, and not learnt")
+    parser.add_argument("--validation", metavar="ROWS", help="rows whose loss is logged, and not learnt")
+    parser.add_argument("--prompt", metavar="TEXT", help='for every row, with its columns: "Is the {part} damaged?"')
+    parser.add_argument("--completion", metavar="TEXT", help='the answer to learn, likewise: "{verdict}"')
+    add_column_argument(parser, "image=photo")
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="carry on although the data or settings have changed")
     existing.add_argument("--overwrite", action="store_true", help="remove the run in OUT_DIR and start again")
@@ -53,12 +56,17 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from zoo.api.finetuning import rows_to_learn
+
     if args.lora_rank is None and (args.lora_alpha is not None or args.lora_target):
         raise InputError("--lora-alpha and --lora-target need --lora-rank")
+    # Before the model, which may take minutes to load.
+    data, validation = rows_to_learn(args.data, args.validation, args.prompt, args.completion, columns_option(args))
     model = load_language_model(args)
     if args.lora_rank is not None:
         targets = args.lora_target or "all-linear"
         model = model.with_lora(args.lora_rank, alpha=args.lora_alpha, targets=targets, seed=args.seed or 0)
-    options = {name: getattr(args, name) for name in (*_RECIPE, "freeze", "resume", "overwrite", "validation", "pack")}
-    zoo.finetune(model, args.data, args.out_dir, base_model=args.model, remat=not args.no_remat, **options)
+    options = {name: getattr(args, name) for name in (*_RECIPE, "freeze", "resume", "overwrite", "pack")}
+    options |= {"validation": validation, "base_model": args.model, "remat": not args.no_remat}
+    zoo.finetune(model, data, args.out_dir, **options)
     print(os.path.join(args.out_dir, "adapter" if args.lora_rank or args.adapter else "model"))

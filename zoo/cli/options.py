@@ -9,6 +9,7 @@ import zoo
 from zoo.configs.fields import load_json
 from zoo.errors import InputError
 
+ROWS = "a JSON Lines, CSV or Parquet file, a pattern in quotes, or a folder; on a disk or in a bucket"
 _SAMPLING = {
     "max_new_tokens": (int, "the longest reply"),
     "temperature": (float, "0 always takes the likeliest token"),
@@ -94,6 +95,18 @@ def add_speech_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--segment-seconds", type=float, metavar="S", help="the longest part of a recording (30)")
 
 
+def add_column_argument(parser: argparse.ArgumentParser, example: str) -> None:
+    text = f"the column that holds a field, such as {example}; may be repeated"
+    parser.add_argument("--column", action="append", type=_field_and_column, metavar="FIELD=NAME", help=text)
+
+
+def columns_option(args: argparse.Namespace) -> dict[str, list[str]]:
+    columns: dict[str, list[str]] = {}
+    for field, name in args.column or ():
+        columns.setdefault(field, []).append(name)
+    return columns
+
+
 def check_files(names: Iterable[str]) -> None:
     """Before the model, which may take minutes to load."""
     for name in names:
@@ -107,6 +120,13 @@ def generation_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(args, name) for name in names}
     paging = {"page": args.page, "dpi": args.dpi}
     return options | {"enable_thinking": args.thinking, "image_options": budget | paging, "video_options": budget}
+
+
+def _field_and_column(text: str) -> tuple[str, str]:
+    field, _, name = text.partition("=")
+    if not field or not name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a field and its column, such as image=photo")
+    return field, name
 
 
 def _schema(text: str) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from zoo.cli.file_jobs import FileJob
 from zoo.cli.vae import format_1_checksum, half_digest, load_vae
+from zoo.data.folders import PICTURES
 from zoo.errors import InputError, NumericsError
 from zoo.jobs.media import MediaFiles
 from zoo.models.fingerprint import fingerprint
@@ -20,7 +21,6 @@ from zoo.vae.latent_files import LATENTS_KEY, RECORD_VERSION, SUFFIXES, read_rec
 from zoo.vae.model import Vae, explaining_memory
 from zoo.vae.pixels import check_framing
 
-_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm")
 _READERS = 8
 
 
@@ -32,7 +32,7 @@ class _Picture(NamedTuple):
 
 
 def run(args: argparse.Namespace) -> None:
-    job = FileJob(args.input, args.output, _PICTURE_SUFFIXES, _suffix(args), overwrite=args.overwrite)
+    job = FileJob(args.input, args.output, PICTURES, _suffix(args), overwrite=args.overwrite)
     if not job.is_folder:
         # Before any weight is fetched.
         job.claim(args.input, args.output)

@@ -4,14 +4,10 @@ import datetime
 import decimal
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-
-from zoo.errors import InputError
-
-_ROWS_AT_ONCE = 64
 
 
 def is_gap(value: Any) -> bool:
@@ -55,23 +51,6 @@ def file_in(source: Any) -> Any:
 def is_table(value: Any) -> bool:
     """Iterating over one gives its columns or their names, and not its rows."""
     return any(hasattr(value, method) for method in ("itertuples", "iter_rows", "to_batches", "to_struct_array"))
-
-
-def rows_of(table: Any) -> Iterator[dict[Any, Any]]:
-    """Of a pandas or Polars data frame, or an Arrow table, batch or data set. A named index counts as a column."""
-    if hasattr(table, "itertuples"):
-        if named := [name for name in table.index.names if name is not None and name not in table.columns]:
-            table = table.reset_index(named)
-        if not table.columns.is_unique:
-            raise InputError(f"the table has two columns named {table.columns[table.columns.duplicated()][0]!r}")
-        for values in table.itertuples(index=False, name=None):
-            yield {name: None if is_gap(value) else value for name, value in zip(table.columns, values, strict=True)}
-    elif hasattr(table, "iter_rows"):
-        yield from table.iter_rows(named=True)
-    else:
-        for batch in table.to_batches() if hasattr(table, "to_batches") else [table]:
-            for start in range(0, len(batch), _ROWS_AT_ONCE):
-                yield from batch.slice(start, _ROWS_AT_ONCE).to_pylist()
 
 
 def plain_data(value: Any, edit_text: Callable[[str], str] = str.__str__) -> Any:

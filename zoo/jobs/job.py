@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 
+from zoo.data.jsonl import encode_line
 from zoo.jobs import followers
 from zoo.jobs.answering import Answer, Answerer
 from zoo.jobs.feed import Asked
-from zoo.jobs.jsonl import encode_line
 from zoo.jobs.manifest import Manifest
 from zoo.jobs.outputs import Output
 from zoo.jobs.resuming import Ledger, Resumer

@@ -9,13 +9,13 @@ import posixpath
 import stat
 from typing import Any
 
+from zoo.data.storage import explained, file_system, is_local, scheme_of
 from zoo.errors import InputError, JobError
 from zoo.inputs.cells import file_in, from_cell
 from zoo.inputs.messages import MediaPart
 from zoo.inputs.preprocessor import Clip
 from zoo.inputs.processor import Processor, PromptOptions
 from zoo.inputs.sources import local_path, source_name
-from zoo.jobs.storage import explained, file_system, is_local, scheme_of
 
 _BUCKET_SCHEMES = ("gs", "gcs", "s3", "az", "abfs", "abfss", "memory")
 # A larger file is read in ranges, as a video's decoder asks for them.

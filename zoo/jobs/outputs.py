@@ -10,13 +10,15 @@ import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from zoo.data.folders import suffix_of
+from zoo.data.storage import exists, explained, file_system, is_folder, is_local, scheme_of
 from zoo.errors import JobError
 from zoo.files import remove_leftovers, try_lock, write_whole
 from zoo.jobs.manifest import Manifest
 from zoo.jobs.resuming import Ledger, Span
 from zoo.jobs.rows import Record
-from zoo.jobs.storage import explained, file_system, is_local, scheme_of
 
+TABLES = (".csv", ".tsv", ".parquet")
 _RESUMES = "; the rows saved so far are kept, and the same job resumes from them"
 _LARGEST_PART = 8 * 2**20
 _PARTS_AT_ONCE = 16
@@ -59,6 +61,14 @@ class Output(abc.ABC):
             if line.endswith(b"\n") and isinstance(record, dict) and record.keys() >= {"id", "row_hash"}:
                 yield record, Span(start, len(line))
             start += len(line)
+
+
+def records_of(output: str) -> str:
+    """Where a job keeps its records. A table cannot grow or be resumed from, so they lie beside it."""
+    # An output that holds records itself goes on doing so, whatever it is called.
+    if suffix_of(output) in TABLES and not is_folder(output) and not exists(f"{output}.job.json"):
+        return f"{output}.jsonl"
+    return output
 
 
 def output_at(location: str, *, shared: bool = False) -> Output:
@@ -234,7 +244,7 @@ class Parts(Output):
 
 def read_results(output: str | os.PathLike[str]) -> Iterator[Record]:
     """One record for each id in a job's output, which may be a file or parts, finished or not."""
-    stored = output_at(os.fspath(output))
+    stored = output_at(records_of(os.fspath(output)))
     stored.inspect()
     with contextlib.closing(Ledger()) as ledger:
         for record, span in stored.records():

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from zoo.data.jsonl import encode_line
 from zoo.errors import InputError, JobError, ZooError
 from zoo.jobs.answering import TOO_LARGE
-from zoo.jobs.jsonl import encode_line
 from zoo.jobs.media import MediaFiles
 from zoo.jobs.row_hash import RowHash, RowHasher, carried_hash, request_hash
 from zoo.jobs.rows import UNWRITABLE, Record, Task, key_of

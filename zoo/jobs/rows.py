@@ -5,18 +5,20 @@ import hashlib
 import json
 import os
 import re
+import uuid
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from zoo.data.jsonl import encode_line
+from zoo.data.row import Row
 from zoo.engine.reply import Reply
 from zoo.errors import InputError, ZooError
 from zoo.inputs.cells import from_cell, is_gap, plain_data
 from zoo.inputs.messages import is_given
 from zoo.inputs.row_fields import PROMPT_FIELDS, given_fields, unread_inputs
-from zoo.jobs.jsonl import Line, encode_line
 from zoo.speech import Transcription
 
 Record = dict[str, Any]
@@ -125,7 +127,7 @@ class Task:
             except (TypeError, ValueError, RecursionError) as error:
                 extras = {key: kept for key, kept in task.extras.items() if key != name}
                 is_read = any(name in names and names[0] in self.fields for names in _FIELDS)
-                problem = task.error if is_read else f"field {name!r} {UNWRITABLE}: {error}"
+                problem = task.error if is_read or task.error else f"field {name!r} {UNWRITABLE}: {error}"
                 task = dataclasses.replace(task, extras=extras, error=problem)
         return task
 
@@ -144,15 +146,13 @@ class Task:
         return int.from_bytes(hashlib.blake2b(key_of(self.id).encode(), digest_size=16).digest())
 
 
-def read_tasks(rows: Iterable[Any], carry: Collection[str] = (), *, interpreted: bool = True) -> Iterator[Task]:
+def read_tasks(rows: Iterable[Row], carry: Collection[str] = (), *, interpreted: bool = True) -> Iterator[Task]:
     """A row without an id gets its number among the rows, from 0. The fields in `carry` are only copied.
 
     Rows that are not `interpreted` as requests for a reply get no `fields`, and a bare string is their "text".
     """
     doubtful = [name for name in _DOUBTFUL if interpreted and name not in carry]
-    for position, row in enumerate(rows):
-        place = f"line {row.number}" if isinstance(row, Line) else f"row {position}"
-        value, error = (row.value, row.error) if isinstance(row, Line) else (row, None)
+    for position, (place, value, error) in enumerate(rows):
         task = _task(from_cell(value), position, place, error, carry if interpreted else None)
         for name in [name for name in doubtful if _is_set(task.extras, name)]:
             doubtful.remove(name)
@@ -162,22 +162,21 @@ def read_tasks(rows: Iterable[Any], carry: Collection[str] = (), *, interpreted:
 
 def _task(row: Any, position: int, place: str, error: str | None, carry: Collection[str] | None) -> Task:
     row = {"text" if carry is None else "prompt": row} if isinstance(row, str) else row
-    if error is None and not isinstance(row, Mapping):
-        wanted = "a text" if carry is None else "a prompt or messages"
-        error = f"{place} must be an object with {wanted}, not {type(row).__name__}"
-    if error is None:
-        request = {key: value for key in ("id", *REQUEST_KEYS) if (value := _number(row.get(key))) is not None}
-        row_id = request.pop("id", position)
-        if not isinstance(row_id, str | int | float):
-            error = f"the id of {place} must be a string or a number, not {row_id!r}"
-    if error is not None:
-        # Not the bare number, which may well be another row's id.
-        return Task(f"unreadable row {position}", place, error=error)
+    # Not the bare number, which may well be another row's id.
+    unreadable = f"unreadable row {position}"
+    if not isinstance(row, Mapping):
+        wanted = f"an object with {'a text' if carry is None else 'a prompt or messages'}"
+        return Task(unreadable, place, error=error or f"{place} must be {wanted}, not {type(row).__name__}")
+    request = {key: value for key in ("id", *REQUEST_KEYS) if (value := _number(row.get(key))) is not None}
+    row_id = request.pop("id", position)
+    row_id = str(row_id) if isinstance(row_id, uuid.UUID) else row_id
+    if not isinstance(row_id, str | int | float):
+        return Task(unreadable, place, error=f"the id of {place} must be a string or a number, not {row_id!r}")
     if "max_new_tokens" in request:
         request["max_new_tokens"] = _count(request["max_new_tokens"])
     extras = {key: row[key] for key in row if key not in ("id", *REQUEST_KEYS)}
-    if carry is None:
-        return Task(row_id, place, {}, request, extras)
+    if carry is None or error is not None:
+        return Task(row_id, place, {}, request, extras, error)
     try:
         fields = _fields(request | {key: value for key, value in extras.items() if key not in carry})
     except InputError as problem:

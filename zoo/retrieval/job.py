@@ -5,22 +5,23 @@ import dataclasses
 import io
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
+from zoo.data.jsonl import encode_line
+from zoo.data.reader import Source
+from zoo.data.storage import explained
 from zoo.errors import InputError, JobError, ZooError
 from zoo.inputs.cells import from_cell
 from zoo.jobs.job import Summary
-from zoo.jobs.jsonl import encode_line
 from zoo.jobs.manifest import Manifest
 from zoo.jobs.outputs import Parts
 from zoo.jobs.resuming import Ledger, Span
 from zoo.jobs.rows import Record, Task, key_of, read_tasks
-from zoo.jobs.storage import explained
 from zoo.models.fingerprint import digest
 from zoo.retrieval.batches import checked_text
 from zoo.retrieval.embedding import Embedder
@@ -75,6 +76,7 @@ class EmbeddingJob:
 
     embedder: Embedder
     embed: Callable[[Sequence[list[int]]], np.ndarray]
+    source: Source
     location: str
     bar: Any
     host_index: int
@@ -83,15 +85,15 @@ class EmbeddingJob:
     summary: Summary = dataclasses.field(default_factory=Summary)
     _errors: list[bytes] = dataclasses.field(default_factory=list)
 
-    def run(self, rows: Iterable[Any], model: Mapping[str, Any]) -> Summary:
+    def run(self, model: Mapping[str, Any]) -> Summary:
         began = saved = time.monotonic()
         output, embedder = ParquetParts(self.location), self.embedder
         settings = {name: getattr(embedder, name) for name in ("prompt", "pooling", "dimensions", "normalize")}
-        output.claim(Manifest(model, settings | {"max_tokens": embedder.frame.most}))
+        output.claim(Manifest(model, settings | {"max_tokens": embedder.frame.most} | self.source.columns.settings))
         with contextlib.closing(Ledger()) as ledger:
             for record, span in output.records():
                 ledger.note(record, span)
-            pending = self._pending(rows, ledger)
+            pending = self._pending(ledger)
             try:
                 while window := list(itertools.islice(pending, _WINDOW)):
                     output.add_vectors([record for record, _ in window], self.embed([row for _, row in window]))
@@ -106,9 +108,9 @@ class EmbeddingJob:
         self.summary.seconds = time.monotonic() - began
         return self.summary
 
-    def _pending(self, rows: Iterable[Any], ledger: Ledger) -> Iterator[tuple[Record, list[int]]]:
+    def _pending(self, ledger: Ledger) -> Iterator[tuple[Record, list[int]]]:
         """The record and the tokens of each of this host's rows that has no vector yet."""
-        for read in read_tasks(rows, interpreted=False):
+        for read in read_tasks(self.source.rows, interpreted=False):
             # A column has one type.
             task = dataclasses.replace(read, id=str(read.id))
             ledger.meet(task)
@@ -146,8 +148,10 @@ class EmbeddingJob:
         if task.error is not None:
             raise InputError(task.error)
         fields = {key: value for key, cell in task.extras.items() if (value := from_cell(cell)) is not None}
-        if unread := next(iter(task.request.keys() | fields.keys() & {"image", "video", "audio", "audios"}), None):
-            raise InputError(f'a row to embed has a "text", and its "{unread}" is not read')
+        carry = self.source.columns.only_data
+        fields |= {key: from_cell(value) for key, value in task.request.items() if key in carry}
+        for name in sorted({*task.request, *fields.keys() & {"image", "video", "audio", "audios"}} - carry):
+            raise InputError(f'a row to embed has a "text", and its "{name}" is not read; name it in carry (--carry)')
         if "text" not in fields:
             raise InputError(f'a row to embed needs a "text", and this one has only {", ".join(fields) or "an id"}')
         text = self.embedder.prompt_named(fields.get("prompt_name")) + checked_text('"text"', fields.pop("text"))

@@ -7,22 +7,21 @@ import os
 import pickle
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from zoo.data.columns import TO_LEARN, TO_REWARD, Columns
+from zoo.data.reader import Rows, open_rows
 from zoo.display import progress_bar
 from zoo.errors import InputError
 from zoo.inputs.cells import plain_data
 from zoo.inputs.processor import Processor
-from zoo.inputs.sources import source_name
-from zoo.jobs.jsonl import Line, rows_in
 from zoo.jobs.media import JobProcessor, MediaFiles
 from zoo.training.examples import Example, examples_of, question_of
 from zoo.training.recipe import Recipe
 
-Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 _MOST_REPORTED = 10
 
 
@@ -34,29 +33,30 @@ class Dataset:
     """
 
     def __init__(
-        self, data: Data, processor: Processor, recipe: Recipe, *, questions: bool = False, progress: bool | None = None
+        self, data: Rows, processor: Processor, recipe: Recipe, *, questions: bool = False, progress: bool | None = None
     ) -> None:
-        name, root, lines = _open(data)
-        self._processor, self._recipe = JobProcessor(**vars(processor), files=MediaFiles(root)), recipe
-        self._rows: Any = [] if isinstance(data, list | tuple) else _Spool()
+        source = open_rows(data, Columns(TO_REWARD if questions else TO_LEARN))
+        name, self._only_data = source.name, source.columns.only_data
+        self._processor, self._recipe = JobProcessor(**vars(processor), files=MediaFiles(source.root)), recipe
+        self._rows: Any = [] if source.in_memory else _Spool()
         self._questions, self.has_pictures, self.has_pairs = questions, False, False
         problems, failed, lengths, digest = list[str](), 0, array.array("i"), hashlib.blake2b(digest_size=8)
-        for place, line in progress_bar("Checking examples", progress, iterable=lines, unit=" rows"):
+        for place, row, problem in progress_bar("Checking examples", progress, iterable=source.rows, unit=" rows"):
             try:
-                if line.error is not None:
-                    raise InputError(line.error)
-                examples = self._examples(place, line.value)
+                if problem is not None:
+                    raise InputError(problem if row is None else f"{place}: {problem}")
+                examples = self._examples(place, row)
                 if len(self) and self.has_pairs != (len(examples) == 2):
                     raise InputError(f'{place}: "chosen" and "rejected" must be in every row, or in none')
             except InputError as error:
                 problems, failed = [*problems, str(error)][:_MOST_REPORTED], failed + 1
                 continue
-            self._rows.append((place, line.value))
+            self._rows.append((place, row))
             self.has_pairs = len(examples) == 2
             for example in examples:
                 self.has_pictures |= bool(example.prompt.pictures)
                 lengths.append(len(example))
-                digest.update(_content(example) + (_columns(line.value) if questions else b""))
+                digest.update(_content(example) + (_columns(row) if questions else b""))
         if problems:
             heading = f"{failed} of the {failed + len(self)} examples in {name} cannot be used:"
             more = [f"and {failed - _MOST_REPORTED} more"] if failed > _MOST_REPORTED else []
@@ -91,6 +91,8 @@ class Dataset:
 
     def _examples(self, place: str, row: Any, *, with_opening: bool = True) -> list[Example]:
         recipe = self._recipe
+        if self._only_data and isinstance(row, Mapping):
+            row = {name: cell for name, cell in row.items() if name not in self._only_data}
         try:
             if self._questions:
                 examples = [question_of(self._processor, row, recipe.max_pixels)]
@@ -128,16 +130,6 @@ class _Spool:
     def __getitem__(self, index: int) -> Any:
         self._file.seek(self._starts[index])
         return self._held[index] if index in self._held else pickle.load(self._file)
-
-
-def _open(data: Data) -> tuple[str, str, Iterable[tuple[str, Line]]]:
-    """The data's name, the folder that its media are relative to, and each row with its place."""
-    rows = rows_in(data)
-    if isinstance(data, str | os.PathLike):
-        location = os.fsdecode(data)
-        root = os.path.dirname(os.path.expanduser(location))
-        return source_name(location, "file"), root, ((f"line {line.number}", line) for line in rows)
-    return "the data", "", ((f"row {index}", Line(index, row)) for index, row in enumerate(rows))
 
 
 def _content(example: Example) -> bytes:

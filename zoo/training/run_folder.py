@@ -15,10 +15,10 @@ import optax
 
 from zoo.configs.fields import parse_json
 from zoo.configs.model import ModelConfig
+from zoo.data.jsonl import encode_line, read_lines
+from zoo.data.storage import scheme_of
 from zoo.errors import CheckpointError
 from zoo.files import locked, remove, remove_leftovers, write_whole
-from zoo.jobs.jsonl import encode_line, read_lines
-from zoo.jobs.storage import scheme_of
 from zoo.layers.adapted import Adapted
 from zoo.layers.weights import Params, leaves_of
 from zoo.models.fingerprint import bit_sum_fingerprint, digest, fingerprint, format_1_repr
