@@ -1,7 +1,7 @@
 """One LoRA step of a full-size model with random weights, in bfloat16 on one GPU, beside transformers with PEFT.
 
 Both sides adapt the same projections, keep the adapter in float32, rematerialise each layer, add the routers'
-balancing loss and step AdamW.
+balancing loss, clip the gradient and step AdamW.
 
 python -m benchmarks.lora_step
 python -m benchmarks.lora_step --experts
@@ -52,16 +52,17 @@ def measure(args: argparse.Namespace, step: Callable[[], float], trainable: int)
 
 def zoo_side(args: argparse.Namespace) -> Iterator[Figures]:
     import jax
-    import optax
 
     import zoo
     from zoo.training import Batch, TrainState, compiled_step, partition
+    from zoo.training.recipe import Recipe
 
     yield harness.jax_setting()
     targets = ["all-linear", *(["experts"] if args.experts else [])]
     base = zoo.random(text_config(args), dtype="bfloat16", mesh="single", quantize=args.quantize)
     model = base.with_lora(args.rank, targets=targets)
-    optimizer, (trainable, frozen) = optax.adamw(RATE), partition(model.params)
+    optimizer = Recipe(learning_rate=RATE, warmup=0).optimizer(1000, lora=True)
+    trainable, frozen = partition(model.params)
     state = TrainState.start(trainable, optimizer)
     batch = Batch.from_token_ids(token_ids(args, model.config.decoder.vocab_size))
     compiled = compiled_step(model.config, optimizer, state, frozen, balance_weight=BALANCE_WEIGHT)
@@ -102,6 +103,7 @@ def transformers_side(args: argparse.Namespace) -> Iterator[Figures]:
     def step() -> float:
         loss = model(input_ids=ids, labels=ids, use_cache=False, output_router_logits=True).loss
         loss.backward()
+        torch.nn.utils.clip_grad_norm_(trainable, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return loss.item()

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from zoo.layers.kernels import attention_step, causal_attention, cudnn_attention, tpu
-from zoo.layers.kernels.dispatch import in_place_of, on_cpu, with_gradient_of
+from zoo.layers.kernels.dispatch import cuda_generation, in_place_of, on_cpu, with_gradient_of
 from zoo.layers.linear import contract
 from zoo.layers.mesh import per_head_share
 
 # Scores held at once. A CPU does best when they stay in its cache; an accelerator needs large steps.
 _CPU_SCORES, _ACCELERATOR_SCORES = 2**22, 2**27
 _FEWEST_QUERIES = 32
-# Only a CPU goes through the keys in blocks, since a branch costs it nothing.
-_CPU_KEYS = 128
+# Keys in a block, which is skipped if it is hidden. A GPU waits for the host at each branch, so its blocks are large.
+_CPU_KEYS, _GPU_KEYS = 128, 1024
 # Not -inf: a padding row sees no key at all, and must stay finite.
 _HIDDEN = -1e30
 
@@ -114,9 +114,11 @@ def plain_attend(
     ahead: jax.Array | None = None,
     firsts: jax.Array | None = None,
 ) -> jax.Array:
-    batch, _, heads, dim = queries.shape
+    batch, count, heads, dim = queries.shape
     key_length, kv_heads = keys.shape[1:3]
-    key_block = min(key_length, _CPU_KEYS) if on_cpu() else key_length
+    key_block, budget = (min(key_length, _CPU_KEYS), _CPU_SCORES) if on_cpu() else (key_length, _ACCELERATOR_SCORES)
+    if cuda_generation() and query_starts is not None and count >= _GPU_KEYS and key_length > 2 * _GPU_KEYS:
+        key_block, budget = _GPU_KEYS, min(budget, batch * heads * _GPU_KEYS**2)
 
     def attend_block(block: jax.Array, first: jax.Array | int) -> jax.Array:
         length = block.shape[1]
@@ -137,7 +139,6 @@ def plain_attend(
             mixed = contract("bhgqk,bkhd->bqhgd", weights.astype(values.dtype), values)
         return mixed.reshape(batch, length, heads, -1)
 
-    budget = _CPU_SCORES if on_cpu() else _ACCELERATOR_SCORES
     return _by_query_blocks(attend_block, queries, budget // (batch * heads * key_block))
 
 

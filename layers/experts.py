@@ -24,6 +24,7 @@ from zoo.layers.linear import project, widened_for
 from zoo.layers.mesh import ROW_AXES, WEIGHT_AXES, AnyMesh, dividing, mesh_of
 from zoo.layers.quantized import Matrix, Quantized, row_products, take_rows
 from zoo.layers.router import Routing
+from zoo.layers.taps import Tap
 from zoo.layers.weights import Layer, weight
 
 NO_EXPERT = 2**30
@@ -52,6 +53,21 @@ class Experts(Layer):
         if (mesh := mesh_of(banks)) is not None:
             return _apply_on_mesh(mesh, x, routing, *banks, self.gating)
         return apply_experts(x, routing, *banks, self.gating, banks[1].shape[0])
+
+    def watched(self, x: jax.Array, routing: Routing, tap: Tap) -> jax.Array:
+        """As a call, in two halves, between which the tap sees each choice's neurons [..., k, expert width]."""
+        ids, each = routing.ids, jnp.broadcast_to(x[..., None, :], (*routing.ids.shape, x.shape[-1]))
+        gate, up = jnp.split(_project_by_expert(each, ids, self.gate_up[...]), 2, axis=-1)
+        outputs = _project_by_expert(tap("expert_neurons", swiglu(gate, up, self.gating)), ids, self.down[...])
+        return weighted_sum(outputs, routing.weights, ids < self.down.shape[0])
+
+
+def _project_by_expert(x: jax.Array, ids: jax.Array, bank: Matrix) -> jax.Array:
+    """[..., in], each row by the matrix of its id [...] -> [..., out]"""
+    tiling = plan_tiles(ids.reshape(-1, 1), bank.shape[0], _tile_size(ids.size, bank.shape[0]))
+    tiles = x.reshape(ids.size, -1)[tiling.tokens]
+    outputs = lax.map(lambda pair: project(pair[0], bank[pair[1]]), (tiles, tiling.owners))
+    return outputs.reshape(-1, outputs.shape[-1]).at[tiling.slots.reshape(ids.shape)].get(mode="clip")
 
 
 def _apply_on_mesh(
@@ -141,14 +157,30 @@ def apply_per_token(
 
     Written as multiply and sum, because XLA then reads the chosen weights in place, where a matmul would copy them.
     """
-    gate, up = jnp.split(row_products(take_rows(gate_up, ids, mode="clip"), x[:, None, None]), 2, axis=-1)
-    outputs = row_products(take_rows(down, ids, mode="clip"), swiglu(gate, up, gating)[:, :, None])
-    return weighted_sum(outputs, weights, ids < down.shape[0])
+
+    def through(x: jax.Array, ids: jax.Array) -> jax.Array:
+        gate, up = jnp.split(row_products(take_rows(gate_up, ids, mode="clip"), x[..., None, :]), 2, axis=-1)
+        return row_products(take_rows(down, ids, mode="clip"), swiglu(gate, up, gating)[..., None, :])
+
+    if 2 * ids.size <= down.shape[0] or len(ids) == 1:
+        return weighted_sum(through(x[:, None], ids), weights, ids < down.shape[0])
+    # Sorted by expert, so that an expert's later choices find its weights in the GPU's cache.
+    order, places = _sorted_order(ids.ravel())
+    in_order = lax.optimization_barrier((x[order // ids.shape[1]], ids.ravel()[order]))
+    outputs = lax.optimization_barrier(through(*in_order))
+    return _chosen_sum(outputs, places.reshape(ids.shape), weights, ids < down.shape[0])
+
+
+def _sorted_order(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """As a stable argsort and its inverse, by counting, which is quicker for a few hundred."""
+    index = jnp.arange(len(ids))
+    places = jnp.sum((ids < ids[:, None]) | ((ids == ids[:, None]) & (index < index[:, None])), axis=1)
+    return jnp.argmax(places == index[:, None], axis=1), places
 
 
 def weighted_sum(outputs: jax.Array, weights: jax.Array, in_bank: jax.Array) -> jax.Array:
     """[tokens, k, width] -> [tokens, width]. Not a weight of 0, which would let a stray NaN through."""
-    return jnp.sum(jnp.where(in_bank[..., None], outputs, 0) * weights[..., None], axis=1)
+    return jnp.sum(jnp.where(in_bank[..., None], outputs, 0) * weights[..., None], axis=-2)
 
 
 class Tiling(NamedTuple):

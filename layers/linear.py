@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from zoo.layers.adapted import Adapted
 from zoo.layers.kernels import cpu_products, thin_products, weight_runs
-from zoo.layers.kernels.dispatch import cuda_generation, in_place_of, on_cpu
+from zoo.layers.kernels.dispatch import cuda_generation, in_place_of, on_cpu, with_gradient_of
 from zoo.layers.mesh import by_rows, mesh_of
 from zoo.layers.quantized import Matrix, Quantized, Stacked, dense, row_products, take_rows
 from zoo.layers.rounding import rounded
@@ -31,11 +31,18 @@ def precision_for(dtype: DTypeLike) -> lax.Precision:
 
 def contract(subscripts: str, left: jax.Array, right: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
     """An einsum of two arrays in the type of `left`, accumulated in float32."""
-    out_dtype = out_dtype or left.dtype
+    run = functools.partial(_contract, subscripts, out_dtype or left.dtype)
+    if left.dtype == jnp.bfloat16 and out_dtype == jnp.float32 and cuda_generation():
+        # A float32 gradient would have the backward pass widen both operands, and multiply at half the speed.
+        run = with_gradient_of(lambda *pair: _contract(subscripts, jnp.bfloat16, *pair).astype(jnp.float32), run)  # type: ignore[assignment]
+    return run(left, right.astype(left.dtype))
+
+
+def _contract(subscripts: str, out_dtype: DTypeLike, left: jax.Array, right: jax.Array) -> jax.Array:
     product = jnp.einsum(
         subscripts,
         left,
-        right.astype(left.dtype),
+        right,
         precision=precision_for(left.dtype),
         preferred_element_type=jnp.float32 if on_cpu() else out_dtype,
     )

@@ -52,7 +52,8 @@ class GatedMlp(Layer):
 
 def fed_through(feed_forward: Any, tap: Tap, *operands: Any) -> jax.Array:
     """A user's module takes no tap."""
-    takes_tap = tap.watches("neurons") and "tap" in inspect.signature(feed_forward.__call__).parameters
+    is_watched = tap.watches("neurons", "expert_neurons")
+    takes_tap = is_watched and "tap" in inspect.signature(feed_forward.__call__).parameters
     return feed_forward(*operands, tap=tap) if takes_tap else feed_forward(*operands)
 
 

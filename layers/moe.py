@@ -34,6 +34,8 @@ class MixtureOfExperts(Layer):
     def __call__(self, x: jax.Array, routing: Routing | None = None, tap: Tap = NO_TAP) -> jax.Array:
         """[..., width] -> the same. A given `routing` takes the place of the router's."""
         routing = Routing(*self.router(self.router_input(x))) if routing is None else routing
+        if tap.watches("expert_neurons") and type(self.experts) is Experts:
+            return self.complete(x, self.experts.watched(self.experts_input(x), routing, tap), tap)
         if not tap.watches("neurons") and self._fits_one_kernel(x, routing):
             return in_place_of(MixtureOfExperts._in_turn, MixtureOfExperts._side_by_side)(self, x, routing)
         return self._in_turn(x, routing, tap)

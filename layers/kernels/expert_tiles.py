@@ -86,7 +86,8 @@ def _grouped_matmul(
 ) -> jax.Array:
     """`combine` of each tile's products with the segments of its owner's matrix.
 
-    tiles [tiles, size, in], bank [experts, segments * out, in] -> [tiles, size, out]. Or `backwards`, [experts, in, out].
+    tiles [tiles, size, in], bank [experts, segments * out, in] -> [tiles, size, out].
+    Going `backwards`, the bank is read as [experts, in, out].
     """
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu

@@ -25,7 +25,7 @@ CHUNK = 64
 
 
 class Chunks(NamedTuple):
-    """What a chunk needs besides the state at its start. Every field begins [batch, heads, chunks]."""
+    """What a chunk needs besides the state at its start. Every field begins [chunks, batch, heads]."""
 
     queries: jax.Array  # [chunk, key dim], decayed from the chunk's start
     recall_keys: jax.Array  # [chunk, key dim], decayed from the chunk's start
@@ -93,7 +93,7 @@ def chunked_delta_rule(
     )
 
     def per_head(x: jax.Array) -> jax.Array:
-        return jnp.repeat(x, group, axis=1)
+        return jnp.repeat(x, group, axis=2)
 
     if log_decay.ndim == beta.ndim:
         decay = _decay_between(log_decay)
@@ -116,11 +116,11 @@ def chunked_delta_rule(
         decay=whole_decay,
     )
     outputs, state = (_scan_states if cuda_generation() else _scan_chunks)(chunks, state)
-    return outputs.reshape(batch, heads, -1, outputs.shape[-1]).swapaxes(1, 2)[:, :length], state
+    return outputs.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, outputs.shape[-1])[:, :length], state
 
 
 def _scan_chunks(chunks: Chunks, state: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Carries the state through the chunks. Outputs are [batch, heads, chunks, chunk, value dim]."""
+    """Carries the state through the chunks. Outputs are [chunks, batch, heads, chunk, value dim]."""
     dtype = chunks.values.dtype
 
     def step(state: jax.Array, chunk: Chunks) -> tuple[jax.Array, jax.Array]:
@@ -130,8 +130,8 @@ def _scan_chunks(chunks: Chunks, state: jax.Array) -> tuple[jax.Array, jax.Array
         state += _matmul(chunk.write_keys.swapaxes(-1, -2), updates)
         return state, outputs.astype(dtype)
 
-    state, outputs = lax.scan(step, state, jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), chunks))
-    return jnp.moveaxis(outputs, 0, 2), state
+    state, outputs = lax.scan(step, state, chunks)
+    return outputs, state
 
 
 def _scan_states(chunks: Chunks, state: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -145,8 +145,7 @@ def _scan_states(chunks: Chunks, state: jax.Array) -> tuple[jax.Array, jax.Array
         return state * decay.reshape(*state.shape[:2], -1, 1) + written - _matmul(erasing, state), state.astype(dtype)
 
     maps = chunks.decay, _matmul(writing, fresh), _matmul(writing, recall).astype(dtype)
-    state, states = lax.scan(step, state, tuple(jnp.moveaxis(x, 2, 0) for x in maps), unroll=4)
-    states = jnp.moveaxis(states, 0, 2)
+    state, states = lax.scan(step, state, maps, unroll=4)
     outputs = _matmul(chunks.queries, states) + _matmul(chunks.read, fresh - _matmul(recall, states))
     return outputs.astype(dtype), state
 
@@ -156,9 +155,9 @@ def _matmul(left: jax.Array, right: jax.Array) -> jax.Array:
 
 
 def _to_chunks(x: jax.Array) -> jax.Array:
-    """[batch, length, heads, ...] -> [batch, heads, chunks, chunk, ...]"""
+    """[batch, length, heads, ...] -> [chunks, batch, heads, chunk, ...]"""
     x = jnp.pad(x, [(0, -x.shape[1] % CHUNK if axis == 1 else 0) for axis in range(x.ndim)])
-    return jnp.moveaxis(x.reshape(len(x), -1, CHUNK, *x.shape[2:]), 3, 1)
+    return jnp.moveaxis(x.reshape(len(x), -1, CHUNK, *x.shape[2:]), (1, 3), (0, 2))
 
 
 def _decay_between(log_decay: jax.Array) -> jax.Array:
@@ -182,12 +181,14 @@ def _invert_unit_lower(matrix: jax.Array, precision: lax.Precision) -> jax.Array
     row, column = np.indices((size, size))
 
     def joining(block: int) -> jax.Array:
-        return jnp.where((row // block == column // block + 1) & (row // block % 2 == 1), matrix, 0)
+        return jnp.where((row // block == column // block + 1) & (row // block % 2 == 1), matrix, 0).astype(held)
 
-    inverse = jnp.eye(size, dtype=matrix.dtype) - joining(1)
+    # Entries are at most about 1, so float16 holds them as precisely as the TF32 that a GPU would round them to.
+    held = jnp.float16 if cuda_generation() and precision == lax.Precision.DEFAULT else matrix.dtype
+    inverse = jnp.eye(size, dtype=held) - joining(1)
     for level in range(1, size.bit_length() - 1):
         inverse -= jnp.matmul(jnp.matmul(inverse, joining(2**level), precision=precision), inverse, precision=precision)
-    return inverse
+    return inverse.astype(matrix.dtype)
 
 
 @_invert_unit_lower.defjvp

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from zoo.layers.rounding import rounded
 from zoo.layers.weights import Layer, fan_in_uniform, weight, zeros
@@ -21,14 +22,22 @@ class ShortConv(Layer):
         `tail` [batch, kernel - 1, channels] holds the inputs before x. A token sees none before its `firsts`.
         """
         taps, length = self.weight[...].astype(jnp.float32), x.shape[1]
-        history = jnp.concatenate([tail.astype(x.dtype), x], axis=1)
-        shifted = [history[:, shift : shift + length].astype(jnp.float32) for shift in range(len(taps))]
+        shifted = [_delayed(x, tail[:, shift:].astype(x.dtype)).astype(jnp.float32) for shift in range(len(taps))]
         if firsts is not None:
             earlier = (jnp.arange(length) - firsts)[..., None]
             shifted = [jnp.where(earlier >= len(taps) - 1 - shift, one, 0) for shift, one in enumerate(shifted)]
         mixed = sum(one * tap for one, tap in zip(shifted, taps, strict=True))
         mixed = rounded(jnp.asarray(mixed if self.bias is None else mixed + self.bias[...]))
         return rounded(jax.nn.silu(mixed)) if self.silu else mixed
+
+
+def _delayed(x: jax.Array, before: jax.Array) -> jax.Array:
+    """The first `length` of `before` and then x. Padded and added, since XLA would store a concatenation."""
+    length, delay, zero = x.shape[1], min(before.shape[1], x.shape[1]), jnp.zeros((), x.dtype)
+    if delay in (0, length):
+        return before[:, :length] if delay else x
+    later = lax.pad(x, zero, [(0, 0, 0), (delay, -delay, 0), (0, 0, 0)])
+    return later + lax.pad(before, zero, [(0, 0, 0), (0, length - delay, 0), (0, 0, 0)])
 
 
 def convolved(conv: Any, x: jax.Array, tail: jax.Array, firsts: jax.Array | None) -> jax.Array:

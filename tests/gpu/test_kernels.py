@@ -74,7 +74,10 @@ def test_the_backward_pass_through_frozen_experts(inner, quantized):
     def gradients(x, weights, *banks):
         return jax.vjp(lambda x, w: apply_experts(x, Routing(ids, w), *banks, among=24), x, weights)[1](d_sum)
 
-    found, expected = run_kernel(gradients, "mosaic", x, weights, *banks), jax.jit(gradients)(*widened([x, weights, *banks]))
+    found, expected = (
+        run_kernel(gradients, "mosaic", x, weights, *banks),
+        jax.jit(gradients)(*widened([x, weights, *banks])),
+    )
     for one, wanted in zip(found, expected, strict=True):
         assert_close(one, wanted, ROUNDING)
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.compare import assert_close, relative_error
 from zoo.configs.decoder import Gating, GroupedRouting, LatentAttentionConfig, MoeConfig, NormConfig
 from zoo.configs.rope import RopeConfig
-from zoo.layers import experts, router
+from zoo.layers import attend, experts, router
 from zoo.layers.kernels import cudnn_attention, dispatch
 from zoo.layers.mixers import delta_rule
 from zoo.layers.mixers.latent_attention import LatentAttention
@@ -102,3 +102,29 @@ def test_the_delta_rule_with_one_product_a_step(monkeypatch, channels):
     monkeypatch.setattr(delta_rule, "cuda_generation", lambda: 8)
     rules = delta_rule.chunked_delta_rule, delta_rule.recurrent_delta_rule
     assert_close(*(jax.jit(results, static_argnums=0)(rule) for rule in rules))
+
+
+@pytest.mark.parametrize("spread", [1, 0], ids=["many keys", "one key"])
+def test_inverting_in_float16_costs_less_than_the_rounding_to_bfloat16_after_it(monkeypatch, spread):
+    keys = spread * normal(64, 32) + 1
+    keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
+    overlap = 0.99 * keys @ keys.T
+    monkeypatch.setattr(delta_rule, "cuda_generation", lambda: 7)
+    found = jax.jit(lambda: delta_rule._invert_unit_lower(overlap, jax.lax.Precision.DEFAULT))()
+    expected = np.linalg.inv(np.eye(64) + np.tril(overlap, -1))
+    assert 0 < relative_error(found, expected) < relative_error(expected.astype(jnp.bfloat16), expected)
+
+
+def test_a_long_prompt_goes_through_its_keys_in_blocks(monkeypatch):
+    arrays = normal(2, 70, 4, 8), normal(2, 120, 2, 8, seed=1), normal(2, 120, 2, 8, seed=2), [70, 101], [0, 40]
+
+    def run():
+        return attend.plain_attend(*map(jnp.asarray, arrays), window=None, scale=0.3)
+
+    monkeypatch.setattr(attend, "on_cpu", lambda: False)
+    monkeypatch.setattr(attend, "_GPU_KEYS", 32)
+    whole = jax.jit(lambda: run()).lower()
+    monkeypatch.setattr(attend, "cuda_generation", lambda: 7)
+    in_blocks = jax.jit(lambda: run()).lower()
+    assert "while" in in_blocks.as_text() and "while" not in whole.as_text()
+    assert_close(in_blocks.compile()(), whole.compile()())

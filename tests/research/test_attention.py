@@ -15,6 +15,7 @@ IDS = token_ids(1, 13)
 def test_against_transformers(saved):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     _, folder, model = saved("qwen3_5_moe_text")
+    routed = []
     peer, seen = (
         transformers.AutoModelForCausalLM.from_pretrained(
             folder, attn_implementation="eager", experts_implementation="eager"
@@ -22,15 +23,29 @@ def test_against_transformers(saved):
         [],
     )
     peer.model.layers[1].mlp.shared_expert.down_proj.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    peer.model.layers[1].mlp.experts.register_forward_pre_hook(lambda _, args: routed.extend(args))
     with torch.no_grad():
         theirs = peer(torch.tensor(IDS).long(), output_attentions=True, output_hidden_states=True, use_cache=True)
         lens = peer.lm_head(peer.model.norm(theirs.hidden_states[2]))
-    ours = model.probe(IDS, ["attention", "keys", "values", "neurons", "hidden", "logits"])
+    ours = model.probe(IDS, ["attention", "keys", "values", "neurons", "expert_neurons", "hidden", "logits"])
     held = theirs.past_key_values.layers[1]
     for name, expected in (("attention", theirs.attentions[0]), ("keys", held.keys), ("values", held.values)):
         assert_close(ours[name][1], expected.transpose(1, 2).numpy())
     assert_close((ours["neurons"][1][0], ours["logits"]), (seen[0].numpy(), theirs.logits.numpy()))
     assert_close(model.unembed(model.params, ours["hidden"][1]), lens.numpy())
+    gate, up = torch.einsum("tkoi,ti->tko", peer.model.layers[1].mlp.experts.gate_up_proj[routed[1]], routed[0]).chunk(
+        2, -1
+    )
+    assert_close(ours["expert_neurons"][1][0], (torch.nn.functional.silu(gate) * up).detach().numpy())
+
+
+def test_silencing_a_chosen_experts_neurons_equals_taking_its_weight_away(hybrid):
+    silenced, unweighted = (
+        hybrid.probe(IDS, edit=Edit(name, lambda x: x.at[0].set(0)))["logits"]
+        for name in ("expert_neurons", "expert_weights")
+    )
+    assert_close(silenced, unweighted)
+    assert relative_error(silenced, hybrid.logits(IDS)) > 0.01
 
 
 def test_a_delta_rules_pattern_is_what_its_recurrence_makes_of_each_value(hybrid):

@@ -9,11 +9,11 @@ import optax
 import pytest
 
 import zoo
-from tests.support.compare import assert_close
+from tests.support.compare import assert_close, compilations
 from tests.support.tiny import VOCAB, token_ids, widened
 from tests.support.training import stirred
 from zoo.steps.logprobs import logprobs_of
-from zoo.training import Batch, TrainState, gradients, partition, train_step
+from zoo.training import Batch, TrainState, compiled_step, gradients, partition, train_step
 
 IDS = token_ids(4, 16)
 VALID = np.arange(16) < np.array([[16], [3], [9], [0]])
@@ -92,3 +92,20 @@ def test_patterns_match_whole_steps_of_a_name(hybrid):
         partition(hybrid.params, freeze="towe")
     with pytest.raises(zoo.InputError, match="nothing to train"):
         partition(hybrid.params, freeze="*")
+
+
+def test_a_compiled_step_equals_the_pure_one_and_compiles_each_kind_of_layer_once(small):
+    decoder = dataclasses.replace(small.config.decoder, blocks=small.config.decoder.blocks * 4)
+    model = zoo.random(dataclasses.replace(small.config, decoder=decoder), dtype="float32")
+    optimizer, (trainable, frozen) = optax.polyak_sgd(), partition(model.params, freeze=["embedding", "blocks.0"])
+    state = TrainState.start(trainable, optimizer)
+    halves = [Batch.from_token_ids(IDS[rows], VALID[rows]) for rows in (slice(2), slice(2, 4))]
+    expected = jax.jit(functools.partial(train_step, model.config, optimizer))(state, frozen, halves)
+    step = compiled_step(model.config, optimizer, state, frozen)
+    with compilations() as names:
+        state, metrics, _ = step(state, halves)
+        assert_close((state.trainable, metrics.loss), (expected[0].trainable, expected[1].loss))
+        count = len(names)
+        step(state, halves)
+    # Forwards for the frozen layer and for the others, and backwards for those alone.
+    assert names.count("jit(layer)") == 3 and len(names) == count

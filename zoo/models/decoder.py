@@ -370,6 +370,8 @@ def _mix_and_route(
 ) -> tuple[jax.Array, State | None, Recorded, jax.Array, tuple[jax.Array, Routing]]:
     """A layer up to its router. Last come the feed-forward's input and the experts', where padding asks for none."""
     block, tap = bind(Block, config, x.shape[-1], norm, params=params), ProbeTap(probe, span.starts, span.counts)
+    if tap.watches("expert_neurons"):
+        raise InputError("offloaded experts do not show expert_neurons; load the model without offloading")
     x, normed, state = block.mix(x, span, state, tap)
     routing = block.route(normed, tap)
     assert routing is not None

@@ -33,6 +33,7 @@ _MEANINGS = {
     "expert_ids": "the chosen experts",
     "expert_weights": "their shares",
     "expert_load": "how many of the selected tokens chose each expert",
+    "expert_neurons": "the gated activations of each chosen expert",
     "neurons": "the gated activations of a dense feed-forward, or of the shared expert",
     "feed_forward_output": "what the feed-forward adds to the residual stream",
     "hidden": "the layer's output",
@@ -145,6 +146,7 @@ def _in_block(block: BlockConfig, width: int) -> dict[str, Shape]:
     if isinstance(moe := block.feed_forward, MoeConfig):
         shapes |= dict.fromkeys(("router_logits", "expert_load"), (moe.experts,))
         shapes |= dict.fromkeys(("expert_ids", "expert_weights"), (moe.top_k,))
+        shapes["expert_neurons"] = moe.top_k, moe.width
     if mlp := moe.shared if isinstance(moe, MoeConfig) else moe:
         shapes["neurons"] = (mlp.width,)
     return shapes

@@ -219,7 +219,9 @@ def programs_for_passes(params: Params, *operands: Any) -> Programs:
     """Weights that our kernels cannot widen are widened in Triton's products. A mesh has not been timed without."""
     if not runs_as_one_graph(params, *operands):
         return SHARED_PROGRAMS
-    leaves = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Quantized))
+    # One layer stands for all, since each reply asks. Mixed files are kindest to the first and last ones.
+    middle = params["blocks"][len(params["blocks"]) // 2]
+    leaves = jax.tree.leaves(middle, is_leaf=lambda node: isinstance(node, Quantized))
     return WITHOUT_TRITON if all(readable(x) for x in leaves if isinstance(x, Quantized)) else SHARED_PROGRAMS
 
 

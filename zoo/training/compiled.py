@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from zoo.compiling import compile_ahead
+from zoo.compiling import Wait, compile_ahead
 from zoo.configs.model import ModelConfig
 from zoo.layers.weights import Params
 from zoo.models.placing import mesh_of_params
@@ -24,12 +25,15 @@ from zoo.training.step import (
     objective_gradients,
     objective_step,
     summarized,
+    terms_of,
     totals_of,
     updated,
 )
 from zoo.training.trainable import Trainable, combine
 
 Step = Callable[[TrainState, Sequence[Batch]], tuple[TrainState, Metrics, Figures]]
+# Trying out kernels for each small weight would take longer than all of a run's updates.
+_UNTUNED = {"xla_gpu_autotune_level": 0}
 
 
 def compiled(function: Callable[..., Any], trainable: Trainable, frozen: Params) -> Callable[..., Any]:
@@ -40,7 +44,8 @@ def compiled(function: Callable[..., Any], trainable: Trainable, frozen: Params)
     if mesh_of_params(trainable) is not None:
         return jax.jit(function)
     (device,) = next(iter(trainable.values())).devices()
-    return Staged(function, device, **programs_for_passes(jax.eval_shape(combine, trainable, frozen)["decoder"]).options)
+    shapes = jax.eval_shape(combine, trainable, frozen)
+    return Staged(function, device, **programs_for_passes(shapes["decoder"]).options)
 
 
 def compiled_step(
@@ -62,7 +67,7 @@ def compiled_step(
         whole = jax.jit(functools.partial(objective_step, objective, config, optimizer, **options), **layout)
         return lambda state, batches: whole(state, frozen, batches)
 
-    @functools.partial(jax.jit, **layout)
+    @functools.partial(jax.jit, compiler_options=_UNTUNED, **layout)
     def update(state: TrainState, shares: Any, totals: Totals, frozen: Params, batches: Sequence[Batch]) -> Any:
         def loss_at(trainable: Trainable) -> jax.Array:
             return objective_gradients(objective, config, trainable, frozen, batches, **options)[1].loss
@@ -70,17 +75,24 @@ def compiled_step(
         total, metrics, figures = summarized(shares, totals, _scale_of(state))
         return *updated(optimizer, state, total, metrics, loss_at), figures
 
-    is_first = True
+    def start(state: TrainState, totals: Totals, batches: Sequence[Batch]) -> Wait:
+        """The update has operations for each weight, so it takes longest to compile, and starts first."""
+        logprobs = batches[0].weights[:, 1:]
+        terms = jax.eval_shape(functools.partial(terms_of, objective), totals, batches[0], logprobs, 0.0)
+        placed = jax.device_put(dict.fromkeys(terms, np.float32(0)), gradient.device)
+        return compile_ahead(update, state, (state.trainable, placed), totals, frozen, batches)
+
+    started: list[Wait] = []
 
     def step(state: TrainState, batches: Sequence[Batch]) -> tuple[TrainState, Metrics, Figures]:
-        nonlocal is_first
-        # A state that is not committed to its device, as later ones are, would get programs of its own.
-        state, totals = jax.device_put(state, shardings) if is_first else state, _totals_of(objective, batches)
-        operands = state.trainable, frozen, totals, _scale_of(state)
-        if is_first:
-            shapes, is_first = gradient.results_of(*operands, batches[0]), False
-            compile_ahead(update, state, shapes, totals, frozen, batches)()
-        shares = functools.reduce(_added, (gradient(*operands, batch) for batch in batches))
+        totals = _totals_of(objective, batches)
+        if not started:
+            # A state that is not committed to its device, as later ones are, would get programs of its own.
+            state = jax.device_put(state, shardings)
+            started.append(start(state, totals, batches))
+        each = (gradient(state.trainable, frozen, totals, _scale_of(state), batch) for batch in batches)
+        shares = functools.reduce(_added, each)
+        started[0]()
         return update(state, shares, totals, frozen, batches)
 
     return step

@@ -55,16 +55,22 @@ def losses(config: ModelConfig, params: Params, batch: Batch, *, remat: bool = T
 
 
 def batch_logprobs(
-    config: ModelConfig, params: Params, batch: Batch, *, remat: bool = True, temperature: float = 1.0
+    config: ModelConfig,
+    params: Params,
+    batch: Batch,
+    *,
+    remat: bool = True,
+    temperature: float = 1.0,
+    shift: float | jax.Array = 0.0,
 ) -> tuple[jax.Array, jax.Array]:
-    """[batch, length - 1] of each next token, and the balancing loss."""
+    """[batch, length - 1] of each next token, and the balancing loss. `shift` is added to the embeddings."""
     if batch.firsts is not None:
         check_packs(config.decoder, params["decoder"])
     embeddings, *additions = _streams(config, params, batch)
     hidden, _, recorded = decoder.forward(
         config.decoder,
         params["decoder"],
-        embeddings,
+        embeddings + jnp.asarray(shift, embeddings.dtype),
         batch.positions,
         batch.valid,
         additions=additions,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from zoo.errors import InputError
-from zoo.training.trainable import as_patterns
+from zoo.training.trainable import Trainable, as_patterns, global_norm
 
 _COUNTS = ("steps", "batch_size", "accumulate", "max_length", "max_pixels", "save_every", "validate_every")
 _ABOVE_ZERO = ("epochs", "learning_rate", "clip")
@@ -65,7 +65,11 @@ class Recipe:
             weight_decay=self.weight_decay,
             mask=lambda weights: jax.tree.map(lambda weight: weight.ndim > 1, weights),
         )
-        return optax.chain(optax.clip_by_global_norm(self.clip), adamw)
+        return optax.chain(optax.stateless(self._clipped), adamw)
+
+    def _clipped(self, gradient: Trainable, _: object) -> Trainable:
+        factor = jnp.minimum(self.clip / global_norm(gradient), 1)
+        return jax.tree.map(lambda part: part * factor, gradient)
 
 
 def checked_number(name: str, value: object, *, whole: bool = False, positive: bool = True) -> float:

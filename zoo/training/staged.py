@@ -27,23 +27,15 @@ class Staged:
     """As `jax.jit(function)` on one device, for calls from the host. `options` go to the compiler."""
 
     def __init__(self, function: Callable[..., Any], device: Any, **options: Any) -> None:
-        self._function, self._sharding, self._options = function, jax.sharding.SingleDeviceSharding(device), options
+        self._function, self.device, self._options = function, device, options
         self._plans: dict[Any, _Plan] = {}
 
     def __call__(self, *arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
-        return self._plan(leaves, structure).run(leaves)
-
-    def results_of(self, *arguments: Any) -> Any:
-        """Their shapes and types. This starts the compiling, and does not wait for it."""
-        return self._plan(*jax.tree.flatten(arguments)).results
-
-    def _plan(self, leaves: list[Any], structure: Any) -> "_Plan":
-        key = structure, *map(jax.typeof, leaves)
-        if key not in self._plans:
-            traced = jax.make_jaxpr(self._function, return_shape=True)(*jax.tree.unflatten(structure, leaves))
-            self._plans[key] = _Plan(*traced, self._sharding, self._options)
-        return self._plans[key]
+        if (key := (structure, *map(jax.typeof, leaves))) not in self._plans:
+            traced = jax.make_jaxpr(self._function, return_shape=True)(*arguments)
+            self._plans[key] = _Plan(*traced, jax.sharding.SingleDeviceSharding(self.device), self._options)
+        return self._plans[key].run(leaves)
 
 
 class _Plan:
@@ -51,7 +43,7 @@ class _Plan:
         def placed(like: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding, weak_type=like.weak_type)
 
-        self.results, self._jaxpr = jax.tree.map(placed, results), closed.jaxpr
+        self._structure, self._jaxpr = jax.tree.structure(results), closed.jaxpr
         self._constants = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
         self._stages = _stages_of(closed.jaxpr)
         kinds = {stage.function: stage.inputs for stage in self._stages}
@@ -67,13 +59,13 @@ class _Plan:
         values = self._constants | dict(zip(self._jaxpr.invars, leaves, strict=True))
 
         def read(atoms: Sequence[Any]) -> list[Any]:
-            return [np.asarray(one.val, one.aval.dtype) if isinstance(one, Literal) else values[one] for one in atoms]
+            return [_value_of(one) if isinstance(one, Literal) else values[one] for one in atoms]
 
         for stage in self._stages:
             values.update(zip(stage.outputs, self._programs[stage.function]()(*read(stage.inputs)), strict=True))
             for variable in self._spent[id(stage)]:
                 del values[variable]
-        return jax.tree.unflatten(jax.tree.structure(self.results), read(self._jaxpr.outvars))
+        return jax.tree.unflatten(self._structure, read(self._jaxpr.outvars))
 
 
 def _stages_of(jaxpr: Any) -> list[_Stage]:
@@ -85,13 +77,15 @@ def _stages_of(jaxpr: Any) -> list[_Stage]:
             continue
         if _is_layer(first):
             inner = first.params["jaxpr"]
-            stage = _Stage(of_layers.setdefault(id(inner), jaxpr_as_fun(inner)), first.invars, made)
+            stage = _Stage(of_layers.setdefault(id(inner), _named("layer", jaxpr_as_fun(inner))), first.invars, made)
         else:
             own = set(made)
             inputs = list({one: 0 for each in equations for one in _variables(each.invars) if one not in own})
             names = jaxpr.debug_info.with_unknown_names()
             between = jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=equations, debug_info=names)
-            stage = _Stage(functools.partial(jax.core.eval_jaxpr, between, ()), inputs, outputs)
+            stage = _Stage(
+                _named("between_layers", functools.partial(jax.core.eval_jaxpr, between, ())), inputs, outputs
+            )
         stages.append(stage)
         wanted.update(_variables(stage.inputs))
     return stages[::-1]
@@ -114,8 +108,22 @@ def _runs(equations: Sequence[JaxprEqn]) -> Iterator[list[JaxprEqn]]:
         yield waiting
 
 
+def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """For profiles and logs."""
+
+    def run(*arrays: Any) -> Any:
+        return function(*arrays)
+
+    run.__name__ = name
+    return run
+
+
 def _is_layer(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "jit" and equation.params["name"] == LAYER_PROGRAM
+
+
+def _value_of(literal: Any) -> np.ndarray:
+    return np.asarray(literal.val, literal.aval.dtype)
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:

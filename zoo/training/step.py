@@ -15,7 +15,7 @@ from zoo.layers.weights import Params
 from zoo.training.batch import Batch
 from zoo.training.loss import batch_logprobs
 from zoo.training.objectives import CROSS_ENTROPY, Figures, Objective, predicted_weights
-from zoo.training.trainable import Trainable, combine
+from zoo.training.trainable import Trainable, combine, global_norm
 
 # A loss scale halves at each overflow, and doubles every so many steps up to this.
 _DOUBLING_STEPS, _LARGEST_LOSS_SCALE = 100, 2.0**24
@@ -93,8 +93,10 @@ def objective_gradients(
     """As `gradients`, for any objective. Last come the means of its other figures."""
     batches = [batches] if isinstance(batches, Batch) else batches
     totals = totals_of(objective, batches)
-    options: Any = {"balance_weight": balance_weight, "remat": remat}
-    gradient = functools.partial(batch_gradient, objective, config, trainable, frozen, totals, loss_scale, **options)
+
+    def gradient(batch: Batch) -> tuple[Trainable, Figures]:
+        options: Any = {"balance_weight": balance_weight, "remat": remat}
+        return batch_gradient(objective, config, trainable, frozen, totals, loss_scale, batch, **options)
 
     def accumulate(total: Trainable, batch: Batch) -> tuple[Trainable, Figures]:
         own, terms = gradient(batch)
@@ -102,7 +104,8 @@ def objective_gradients(
 
     if len(batches) == 1:
         return summarized(gradient(batches[0]), totals, loss_scale)
-    return summarized(lax.scan(accumulate, jax.tree.map(jnp.zeros_like, trainable), _stacked(batches)), totals, loss_scale)
+    shares = lax.scan(accumulate, jax.tree.map(jnp.zeros_like, trainable), _stacked(batches))
+    return summarized(shares, totals, loss_scale)
 
 
 def totals_of(objective: Objective, batches: Sequence[Batch]) -> Totals:
@@ -127,18 +130,24 @@ def batch_gradient(
     remat: bool = True,
 ) -> tuple[Trainable, Figures]:
     """One batch's share of a step's scaled gradient, and of its figures."""
-    tokens, count = (jnp.where(total > 0, total, 1) for total in totals)
 
-    def scaled_loss(trainable: Trainable) -> tuple[jax.Array, Figures]:
-        params = combine(trainable, frozen)
-        logprobs, balance = batch_logprobs(config, params, batch, remat=remat, temperature=objective.temperature)
-        shares = predicted_weights(batch) / tokens
-        terms = {name: one / count for name, one in objective.sums(logprobs, batch).items()}
-        terms |= {"cross_entropy": -jnp.sum(logprobs * shares), "balance": balance * shares.sum()}
+    def scaled_loss(trainable: Trainable, shift: float) -> tuple[jax.Array, Figures]:
+        options: Any = {"remat": remat, "temperature": objective.temperature, "shift": shift}
+        logprobs, balance = batch_logprobs(config, combine(trainable, frozen), batch, **options)
+        terms = terms_of(objective, totals, batch, logprobs, balance)
         terms["loss"] += balance_weight * terms["balance"]
         return loss_scale * terms["loss"], terms
 
-    return jax.grad(scaled_loss, has_aux=True)(trainable)
+    # With a gradient for its input, the first layer is like the others of its kind, and shares their programs.
+    (gradient, _), terms = jax.grad(scaled_loss, (0, 1), has_aux=True)(trainable, 0.0)
+    return gradient, terms
+
+
+def terms_of(objective: Objective, totals: Totals, batch: Batch, logprobs: jax.Array, balance: jax.Array) -> Figures:
+    tokens, units = (jnp.where(total > 0, total, 1) for total in totals)
+    shares = predicted_weights(batch) / tokens
+    terms = {name: one / units for name, one in objective.sums(logprobs, batch).items()}
+    return terms | {"cross_entropy": -jnp.sum(logprobs * shares), "balance": balance * shares.sum()}
 
 
 def summarized(
@@ -146,7 +155,7 @@ def summarized(
 ) -> tuple[Trainable, Metrics, Figures]:
     """The results of `objective_gradients`, from the sum of those of `batch_gradient`."""
     total, terms = jax.tree.map(lambda part: part / loss_scale, shares[0]), jax.tree.map(jnp.sum, shares[1])
-    (loss, *parts), norm = map(terms.pop, ("loss", "cross_entropy", "balance")), optax.tree.norm(total)
+    (loss, *parts), norm = map(terms.pop, ("loss", "cross_entropy", "balance")), global_norm(total)
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
     return total, Metrics(loss, parts[0], parts[1], totals.tokens, norm, finite), terms
 
@@ -206,7 +215,7 @@ def updated(
     stepped = TrainState(
         state.step + 1, optax.apply_updates(state.trainable, updates), optimizer_state, state.loss_scale
     )
-    finite = metrics.finite & jnp.isfinite(optax.tree.norm(updates))
+    finite = metrics.finite & jnp.isfinite(global_norm(updates))
     # Chosen here, because a caller that donates the state has no old one to go back to.
     state = jax.tree.map(functools.partial(jnp.where, finite), stepped, state)
     if state.loss_scale is not None:

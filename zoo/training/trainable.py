@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from zoo.errors import InputError
 from zoo.layers.adapted import Adapted
@@ -15,6 +16,7 @@ from zoo.layers.weights import Params, leaves_of, replacements_in
 from zoo.models.offloaded import offloaded_experts
 
 Trainable = dict[str, jax.Array]
+_MOST_JOINED = 2**20
 
 
 @jax.tree_util.register_static
@@ -79,3 +81,11 @@ def combine(trainable: Trainable, frozen: Params) -> Params:
         return trainable[node.name].astype(node.dtype) if isinstance(node, Placeholder) else node
 
     return jax.tree.map(fill, frozen, is_leaf=lambda node: isinstance(node, Placeholder))
+
+
+def global_norm(tree: Any) -> jax.Array:
+    """Small arrays are joined first: an adapter has hundreds, and XLA would compile two kernels for each."""
+    leaves = jax.tree.leaves(tree)
+    small = [leaf.ravel() for leaf in leaves if leaf.size <= _MOST_JOINED]
+    large = [leaf for leaf in leaves if leaf.size > _MOST_JOINED]
+    return optax.tree.norm([*large, jnp.concatenate(small)] if small else large)
