@@ -24,6 +24,7 @@ from zoo.layers.weights import Params
 from zoo.models.explicit import with_auto_axes
 from zoo.steps.checks import require_decoder
 from zoo.training.adapter_files import CONFIG_FILE, open_adapter, read_adapter
+from zoo.training.buckets import in_bucket
 from zoo.training.dataset import Dataset
 from zoo.training.hosts import on_first_process
 from zoo.training.lessons import Lessons
@@ -55,7 +56,7 @@ def finetune(
     """Train on conversations, texts or preferences, and return the trained model. The same call again carries on.
 
     A model with an adapter trains that, and writes `out_dir/adapter`; any other trains its weights, and writes
-    `out_dir/model`. The model passed in is left as it was.
+    `out_dir/model`. `out_dir` may be a gs:// URL. The model passed in is left as it was.
 
     Args:
         data: Any file, folder, table or iterable that a job reads. Rows with "chosen" and "rejected" train by DPO.
@@ -194,13 +195,14 @@ class _Run:
                     stacklevel=4,
                 )
             trained, adapted = dataclasses.replace(model, params=params), has_adapter(params)
-            result = folder.path / ("adapter" if adapted else "model")
-            is_whole = (result / (CONFIG_FILE if adapted else "config.json")).exists()
+            name, config = ("adapter", CONFIG_FILE) if adapted else ("model", "config.json")
+            is_whole = folder.has(f"{name}/{config}")
             if on_first_process(lambda: folder.saved_step != step or not is_whole or (self.base_model and adapted)):
-                if adapted:
-                    trained.save_adapter(result, base_model=self.base_model, overwrite=True)
-                else:
-                    trained.save(result, overwrite=True, progress=self.progress)
+                with folder.receiving(name, config) as result:
+                    if adapted:
+                        trained.save_adapter(result, base_model=self.base_model, overwrite=True)
+                    else:
+                        trained.save(result, overwrite=True, progress=self.progress)
                 folder.note_saved(step)
         return trained
 
@@ -231,9 +233,9 @@ def _check_optimizer(optimizer: Any, recipe: dict[str, Any]) -> None:
 
 
 def _check_inputs_outside(model: Model, data: Sequence[Source | None], folder: RunFolder) -> None:
-    files = list(model.origin.stored_files()) if model.origin else []
+    files: list[str | Path] = list(model.origin.stored_files()) if model.origin else []
     files += [folder.path / "adapter"] if _holds_adapter(model, folder.path / "adapter") else []
-    files += [Path(file) for one in data if one for file in one.files or [one.root] if file]
+    files += [file for one in data if one for file in one.files or [one.root] if file]
     for file in set(files):
         if folder.owns(file):
             raise InputError(f"overwrite would remove {file}, which this run starts from; choose another folder")
@@ -241,7 +243,7 @@ def _check_inputs_outside(model: Model, data: Sequence[Source | None], folder: R
 
 def _holds_adapter(model: Model, saved: Path) -> bool:
     """A model does not remember where its adapter came from, so the factors are compared."""
-    if not has_adapter(model.params) or not saved.is_dir():
+    if not has_adapter(model.params) or in_bucket(saved) or not saved.is_dir():
         return False
     sites = sites_of(model.config, model.params)
     try:

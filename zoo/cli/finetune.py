@@ -32,7 +32,7 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser("finetune", help="train on a file of conversations", description=description)
     add_model_arguments(parser)
     parser.add_argument("data", metavar="DATA.jsonl", help=ROWS)
-    parser.add_argument("out_dir", metavar="OUT_DIR", help="gets loss.jsonl, checkpoints/, and model/ or adapter/")
+    parser.add_argument("out_dir", metavar="OUT_DIR", help="a folder or gs:// URL, for the log, checkpoints and result")
     parser.add_argument("--validation", metavar="ROWS", help="rows whose loss is logged, and not learnt")
     parser.add_argument("--prompt", metavar="TEXT", help='for every row, with its columns: "Is the {part} damaged?"')
     parser.add_argument("--completion", metavar="TEXT", help='the answer to learn, likewise: "{verdict}"')

@@ -12,8 +12,8 @@ import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
 from zoo.errors import CheckpointError, ZooError
-from zoo.files import remove
 from zoo.models.fingerprint import digest
+from zoo.training.buckets import discard, in_bucket, make_folder, run_path
 from zoo.training.hosts import leads
 from zoo.training.step import TrainState
 
@@ -28,14 +28,14 @@ _PARTIAL = ".partial"
 def save_state(folder: str | os.PathLike[str], state: TrainState, position: int = 0) -> None:
     """Adds `folder/STEP`, whole or not at all, and then removes all but the last two."""
     record = ocp.args.JsonSave({"format": FORMAT_VERSION, "position": position, "arrays": _layout(state)})
-    root, step = Path(folder).expanduser().resolve(), int(state.step)
+    root, step = _root(folder), int(state.step)
     with _explained(folder, "write"):
         if step in _steps(root):
             raise CheckpointError(f"{folder} has a checkpoint of step {step} already")
         if jax.process_count() > 1:
             multihost_utils.sync_global_devices("zoo: checkpoint")
         if leads():
-            root.mkdir(parents=True, exist_ok=True)
+            make_folder(root)
             for unfinished in [*root.glob(f"*{_PARTIAL}"), *root.glob("*.orbax-checkpoint-tmp*")]:
                 _discard(root, unfinished.name.removesuffix(_PARTIAL))
             (root / f"{step}{_PARTIAL}").touch()
@@ -52,7 +52,7 @@ def save_state(folder: str | os.PathLike[str], state: TrainState, position: int 
 
 def restore_state(folder: str | os.PathLike[str], like: TrainState) -> tuple[TrainState, int] | None:
     """The latest state and its position, if there is one, on whichever devices the arrays of `like` are."""
-    root = Path(folder).expanduser().resolve()
+    root = _root(folder)
     with _explained(folder, "read"), _checkpointer(None) as checkpointer:
         if not (steps := _steps(root)):
             return None
@@ -75,6 +75,10 @@ def restore_state(folder: str | os.PathLike[str], like: TrainState) -> tuple[Tra
     return jax.tree.unflatten(jax.tree.structure(like), list(found.values())), record["position"]
 
 
+def _root(folder: str | os.PathLike[str]) -> Path:
+    return path if in_bucket(path := run_path(folder)) else path.resolve()
+
+
 def _named(state: TrainState) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(state)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
@@ -93,7 +97,7 @@ def _steps(root: Path) -> list[int]:
 
 def _discard(root: Path, name: str) -> None:
     (marker := root / f"{name}{_PARTIAL}").touch()
-    remove(root / name)
+    discard(root / name)
     marker.unlink()
 
 

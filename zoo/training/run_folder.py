@@ -6,6 +6,8 @@ import functools
 import json
 import os
 import re
+import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,12 +18,13 @@ import optax
 from zoo.configs.fields import parse_json
 from zoo.configs.model import ModelConfig
 from zoo.data.jsonl import encode_line, read_lines
-from zoo.data.storage import scheme_of
-from zoo.errors import CheckpointError
-from zoo.files import locked, remove, remove_leftovers, write_whole
+from zoo.data.storage import is_local
+from zoo.errors import CheckpointError, ZooError
+from zoo.files import locked, remove_leftovers
 from zoo.layers.adapted import Adapted
 from zoo.layers.weights import Params, leaves_of
 from zoo.models.fingerprint import bit_sum_fingerprint, digest, fingerprint, format_1_repr
+from zoo.training.buckets import discard, in_bucket, make_folder, put, run_path, upload
 from zoo.training.dataset import Dataset
 from zoo.training.hosts import leads, on_first_process
 from zoo.training.recipe import Recipe
@@ -35,18 +38,20 @@ FORMAT_VERSION = 2
 _OWN_NAMES = ("checkpoints", "loss.jsonl", "model", "adapter", "run.json")
 # A checkpoint means nothing under other values of these.
 _FIXED = ("base model", "trained weights", "objective")
+# An object cannot grow, so in a bucket the whole log is written this often, and before each checkpoint.
+_LOG_SECONDS = 60
 
 
 class RunFolder:
     """Files with other names than ours are left alone. Of several processes, only the first writes."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        if scheme_of(os.fspath(folder)):
-            raise CheckpointError(f"{folder} is a URL, and a run needs a local folder; mount the bucket")
-        self.path = Path(folder).expanduser()
+        self.path = run_path(folder)
         self.checkpoints, self.log, self._manifest = (self.path / n for n in ("checkpoints", "loss.jsonl", "run.json"))
-        if self.path.exists() and not self.path.is_dir():
-            raise CheckpointError(f"{folder} is a file, not a folder")
+        self._unsent, self._sent_at = bytearray(), time.monotonic()
+        with self._writing():
+            if self.path.exists() and not self.path.is_dir():
+                raise CheckpointError(f"{folder} is a file, not a folder")
 
     @contextlib.contextmanager
     def claimed(
@@ -61,21 +66,39 @@ class RunFolder:
         changed: list[str] = []
 
         def claim(held: contextlib.ExitStack) -> None:
-            self.path.mkdir(parents=True, exist_ok=True)
-            if not held.enter_context(locked(self.path)):
-                raise CheckpointError(f"another run is using {self.path}")
-            remove_leftovers(self.path)
+            make_folder(self.path)
+            if not in_bucket(self.path):
+                if not held.enter_context(locked(self.path)):
+                    raise CheckpointError(f"another run is using {self.path}")
+                remove_leftovers(self.path)
             changed.extend(self._claim(settings, in_format_1, resume, overwrite))
 
         with contextlib.ExitStack() as held:
             with self._writing():
                 on_first_process(functools.partial(claim, held))
+            held.callback(self.flush_log)
             yield changed
 
     def owns(self, file: str | os.PathLike[str]) -> bool:
         """Whether `overwrite` would remove this file."""
-        resolved = Path(file).expanduser().resolve()
-        return any(resolved.is_relative_to(self.path.resolve() / name) for name in _OWN_NAMES)
+        if in_bucket(self.path) or not is_local(os.fspath(file)):
+            return any(f"{os.fspath(file)}/".startswith(f"{self.path / name}/") for name in _OWN_NAMES)
+        return any(run_path(file).resolve().is_relative_to(self.path.resolve() / name) for name in _OWN_NAMES)
+
+    def has(self, name: str) -> bool:
+        with self._writing():
+            return (self.path / name).exists() if in_bucket(self.path) else os.path.lexists(self.path / name)
+
+    @contextlib.contextmanager
+    def receiving(self, name: str, last: str) -> Iterator[Path]:
+        """A local folder to write the result of this name to. Its file `last` marks it as whole."""
+        if not in_bucket(self.path):
+            yield self.path / name
+            return
+        with tempfile.TemporaryDirectory() as local:
+            yield Path(local)
+            with self._writing():
+                on_first_process(lambda: upload(Path(local), self.path / name, last))
 
     @property
     def saved_step(self) -> int | None:
@@ -88,24 +111,34 @@ class RunFolder:
 
     def rewind_log(self, step: int) -> None:
         """Drops the steps that will be done again, and a line that a kill cut short."""
-        records = [line.value for line in read_lines(str(self.log))] if leads() and self.log.exists() else []
+        records = [line.value for line in read_lines(str(self.log))] if leads() and self.has(self.log.name) else []
         kept = [record for record in records if isinstance(record, dict) and record.get("step", 0) <= step]
         if len(kept) < len(records):
             with self._writing():
-                write_whole(self.log, map(encode_line, kept))
+                put(self.log, b"".join(map(encode_line, kept)))
 
     def append_log(self, record: Mapping[str, Any]) -> None:
-        with self._writing(), self.log.open("ab") as file:
-            file.write(encode_line(record))
+        self._unsent += encode_line(record)
+        if not in_bucket(self.path) or time.monotonic() - self._sent_at >= _LOG_SECONDS:
+            self.flush_log()
+
+    def flush_log(self) -> None:
+        lines, self._unsent, self._sent_at = bytes(self._unsent), bytearray(), time.monotonic()
+        with self._writing():
+            if lines and in_bucket(self.path):
+                put(self.log, (self.log.read_bytes() if self.log.exists() else b"") + lines)
+            elif lines:
+                with self.log.open("ab") as file:
+                    file.write(lines)
 
     def _claim(
         self, settings: Mapping[str, Any], in_format_1: Callable[[], Mapping[str, Any]], resume: bool, overwrite: bool
     ) -> list[str]:
-        present = [self.path / name for name in _OWN_NAMES if os.path.lexists(self.path / name)]
+        present = [self.path / name for name in _OWN_NAMES if self.has(name)]
         manifest = {} if overwrite else self._read()
         if overwrite:
             for path in present:
-                remove(path)
+                discard(path)
         elif present and not isinstance(manifest.get("settings"), dict):
             raise CheckpointError(f"{present[0]} is in the way; choose another folder, or pass overwrite (--overwrite)")
         now = json.loads(json.dumps(in_format_1() if manifest.get("format") == 1 else settings))
@@ -125,20 +158,25 @@ class RunFolder:
         return changed
 
     def _read(self) -> dict[str, Any]:
-        manifest = dict(parse_json(self._manifest.read_bytes(), str(self._manifest))) if self._manifest.exists() else {}
+        with self._writing():
+            content = self._manifest.read_bytes() if self._manifest.exists() else b"{}"
+        manifest = dict(parse_json(content, str(self._manifest)))
         if isinstance(version := manifest.get("format"), int) and version > FORMAT_VERSION:
             raise CheckpointError(f"{self.path} has format version {version}, from a later zoo; upgrade flax-zoo")
         return manifest
 
     def _write(self, manifest: Mapping[str, Any]) -> None:
         with self._writing():
-            write_whole(self._manifest, [json.dumps(manifest, indent=2).encode()])
+            put(self._manifest, json.dumps(manifest, indent=2).encode())
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
+        except Exception as error:
+            # A bucket's client has exception types of its own.
+            if isinstance(error, ZooError) or not (isinstance(error, OSError) or in_bucket(self.path)):
+                raise
             raise CheckpointError(f"cannot write to {self.path}: {error}") from None
 
 

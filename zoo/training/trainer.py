@@ -120,6 +120,7 @@ class Trainer:
                 bar.set_postfix({name: f"{record[name]:.4f}" for name in ("loss", "reward") if name in record}, False)
                 bar.update()
                 if step % recipe.save_every == 0 or not ahead:
+                    folder.flush_log()
                     save_state(folder.checkpoints, state, position)
                     saved = step
                 if callback is not None and leads():
