@@ -57,6 +57,11 @@ def test_records_under_the_name_of_a_table_stay_records(dense, tmp_path):
     assert dense.run_job(["Hi"], tmp_path / "out.csv", **OPTIONS).resumed == 1 == len(read_rows(tmp_path / "out.csv"))
 
 
+def test_an_output_named_as_a_workbook_gets_a_warning(dense, tmp_path):
+    with pytest.warns(UserWarning, match="will hold JSON Lines"):
+        dense.run_job([], tmp_path / "out.xlsx", **OPTIONS)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

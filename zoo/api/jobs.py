@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import numbers
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,8 @@ import jax
 from zoo.arguments import whole_number
 from zoo.checkpoint.source import EMBEDDING_FILES, unread_files
 from zoo.data.columns import TO_ANSWER, TO_EMBED, Columns
-from zoo.data.reader import Source, open_rows
+from zoo.data.folders import suffix_of
+from zoo.data.reader import WORKBOOKS, Source, open_rows
 from zoo.data.storage import exists, file_system
 from zoo.data.tables import parquet_module
 from zoo.display import progress_bar
@@ -51,6 +53,8 @@ def check_output(source: Source, output: Any, hosts: int = 1) -> str:
     records = records_of(output := _location(output))
     if file_system(records) in map(file_system, source.files):
         raise InputError(f"{records} is the output, so it cannot be among the input files")
+    if suffix_of(output) in WORKBOOKS:
+        warnings.warn(f"{output} will hold JSON Lines; for a spreadsheet, end its name in .csv", stacklevel=2)
     if records != output:
         check_format(output)
         if hosts > 1:

@@ -21,7 +21,7 @@ from zoo.inputs.cells import from_cell, is_table
 from zoo.inputs.sources import source_name
 
 PARQUET, SHEETS = (".parquet", ".parq", ".pq"), (".csv", ".tsv", ".tab")
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 # JSON Lines have no header, so a column is missing if none of this many rows has it.
 _ROWS_LOOKED_AT = 256
 _NAMES_LISTED = 30
@@ -149,7 +149,7 @@ def _format(location: str) -> str:
 
 
 def _read(location: str, columns: Columns, *, quiet: bool = False) -> Iterator[Row]:
-    if (suffix := _format(location)) in _WORKBOOKS:
+    if (suffix := _format(location)) in WORKBOOKS:
         raise InputError(f"{source_name(location, 'file')} is a workbook; save its sheet as CSV UTF-8")
     if suffix in SHEETS:
         return read_sheet(location, columns.is_header, quiet=quiet)
