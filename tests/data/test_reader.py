@@ -169,7 +169,7 @@ def test_a_missing_column_is_an_error_on_opening(tmp_path, layout, message):
 WITHOUT_PYARROW = """
 import sys
 sys.modules["pyarrow"] = None
-import zoo.api.finetuning
+import zoo.jobs.export
 from tests.support.rows import values
 print([len(values(f"{sys.argv[1]}/{name}", prompt="?")) for name in ("in.jsonl", "in.csv", "photos")])
 values(f"{sys.argv[1]}/in.parquet")
