@@ -59,8 +59,7 @@ class Conversation:
         reply = yield from self._engine.follow(request)
         if self.messages is not earlier:
             raise InputError("the conversation moved on while this stream was open; send its message again")
-        answer = {"role": "assistant", "content": reply.text}
-        self.messages = [*messages, answer | ({"reasoning_content": reply.reasoning} if reply.reasoning else {})]
+        self.messages = [*messages, reply.message]
         return reply
 
     def __repr__(self) -> str:

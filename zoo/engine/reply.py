@@ -9,6 +9,7 @@ from typing import Any, Literal
 from zoo.display import card
 from zoo.engine.transcript import Piece
 from zoo.errors import InputError
+from zoo.inputs.calls import ToolCall
 from zoo.inputs.prompt import SeenMedia
 
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -20,6 +21,7 @@ _SHOWN_REASONING = 300
 class Reply:
     """`token_ids` are the new tokens, with the one that ended the reply. `text` has neither it nor the reasoning.
 
+    `text` spells any `tool_calls` as the model wrote them, and `content` is the rest of it.
     Without a tokenizer, `text` is empty. The times are wall-clock. They include compiling when a shape is new,
     and `compile_seconds` says how long the reply waited for that.
     """
@@ -39,6 +41,18 @@ class Reply:
     compile_seconds: float = 0.0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
+    _content: str = ""
+
+    @property
+    def content(self) -> str:
+        return self._content if self.tool_calls else self.text
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to the messages that it answers."""
+        others = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.content} | {key: value for key, value in others.items() if value}
 
     @property
     def new_tokens(self) -> int:
@@ -90,7 +104,7 @@ def _described(seen: SeenMedia) -> str:
 
 
 class Stream:
-    """Yields the pieces of `reply.text`. `pieces()` yields the reasoning too, each piece marked as one or the other."""
+    """Yields the pieces of `reply.text`. `pieces()` yields the reasoning too, and marks that and the tool calls."""
 
     def __init__(self, pieces: Generator[Piece, None, Reply]) -> None:
         # The generator must not refer to this object, or dropping that would not close it.

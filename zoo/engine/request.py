@@ -91,7 +91,9 @@ class Request:
         self._transcript: Transcript | None = None
         if tokenizer is not None:
             ids = prompt.token_ids.tolist()
-            self._transcript = Transcript(tokenizer, ids, stop_strings=settings.stop, eager=watched)
+            self._transcript = Transcript(
+                tokenizer, ids, stop_strings=settings.stop, eager=watched, toolbox=prompt.toolbox
+            )
             if grammar := grammar_for(settings, tokenizer, decoder.vocab_size):
                 self.guide = Guide(grammar, ids, self._transcript.reasoning_open, self.budget)
         self.done = False
@@ -127,6 +129,8 @@ class Request:
             recorded=self.recorded,
             drafted_tokens=self._drafted,
             accepted_tokens=self._accepted,
+            tool_calls=self._transcript.tool_calls if self._transcript else [],
+            _content=self._transcript.content if self._transcript else "",
             **self.seconds,
         )
 
@@ -194,6 +198,15 @@ class Request:
                 self._note_logprobs(choices, step, index)
                 self._note_drafts(choices.tally, step, index)
                 self._add(token)
+
+    def catch_up(self) -> None:
+        """Between steps, gives one that is not `watched` its pieces so far. That decodes once, and not once a token."""
+        if self._transcript is not None and self.running:
+            self._unread += self._transcript.catch_up()
+
+    def logprobs_from(self, start: int) -> list[tuple[int, float, dict[int, float]]]:
+        """Each token so far from the `start`th, with its log-probability and its alternatives."""
+        return list(zip(self.token_ids[start:], self._logprobs[start:], self._top_logprobs[start:], strict=False))
 
     def close(self) -> None:
         if self._finish_reason is None and self._transcript is not None and self.error is None:

@@ -11,6 +11,8 @@ from typing import Any
 from zoo.configs.fields import TOO_DEEP, is_too_deep
 from zoo.errors import CapacityError, CheckpointError, InputError
 from zoo.inputs import sandbox
+from zoo.inputs.call_formats import CallFormat, find_format
+from zoo.inputs.calls import with_calls_as_text, with_calls_once, with_results_matched
 from zoo.inputs.cells import plain_data
 from zoo.inputs.tokenizer import Tokenizer
 from zoo.inputs.tokenizer_files import named_tokens, read_fields, read_settings, read_text
@@ -58,6 +60,16 @@ class ChatTemplate:
         """Some templates for speech models leave out the assistant's turns."""
         question = {"role": "user", "content": "?"}
         return any(self._shows(question, {"role": "assistant", "content": one}) for one in ("Hello", _HELLO_AS_PARTS))
+
+    @property
+    def writes_calls(self) -> bool:
+        return "tool_calls" in self._keys
+
+    def call_format(self, tokenizer: Tokenizer) -> CallFormat | None:
+        """How this model spells a tool call, if it takes tools and the spelling is known."""
+        if "tools" not in self.variables:
+            return None
+        return find_format(self.sources[-1], lambda token: tokenizer.token_id(token) is not None)
 
     def _shows(self, *messages: Mapping[str, Any]) -> bool:
         with contextlib.suppress(sandbox.TemplateError):
@@ -191,6 +203,9 @@ def encode_chat(
     for name, value in (("messages", messages), ("template options", options)):
         if is_too_deep(value):
             raise InputError(f"the {name} are {TOO_DEEP}")
+    has_calls = any(turn.get("tool_calls") for turn in messages)
+    if call_format := template.call_format(tokenizer) if has_calls else None:
+        messages = with_results_matched([with_calls_once(turn, call_format) for turn in messages])
     escape = _unique_mark()
     if not control_tokens:
         spellings = tokenizer.control_tokens.keys()
@@ -199,6 +214,9 @@ def encode_chat(
         in_reply = _escaper(spellings - tokenizer.reasoning_markers, escape)
         messages = [plain_data(turn, in_reply if turn.get("role") == "assistant" else in_prompt) for turn in messages]
         tools, options = plain_data(tools, in_prompt), plain_data(options, in_prompt)
+    # After escaping, since these markers are the real ones.
+    if call_format and not template.writes_calls:
+        messages = [with_calls_as_text(turn, call_format) for turn in messages]
     text = template.render(
         messages,
         add_generation_prompt=add_generation_prompt,

@@ -13,6 +13,8 @@ from zoo.configs.model import ModelConfig
 from zoo.errors import CapacityError, InputError
 from zoo.inputs.audio import SPAN
 from zoo.inputs.batch import as_token_ids, check_token_ids
+from zoo.inputs.call_formats import TAGGED
+from zoo.inputs.calls import Toolbox
 from zoo.inputs.cells import from_cell
 from zoo.inputs.chat import ChatTemplate, encode_chat
 from zoo.inputs.messages import MediaKind, MediaPart, read_messages
@@ -75,7 +77,11 @@ class Processor:
         items, media = self._expand(token_ids, parts, options)
         result = build_prompt(items, self.tokenizer, media)
         check_context(len(result), self.config.decoder.context_length)
-        return result
+        if not options.tools:
+            return result
+        assert self.tokenizer is not None and self.template is not None
+        call_format = self.template.call_format(self.tokenizer) or TAGGED
+        return dataclasses.replace(result, toolbox=Toolbox.of(call_format, options.tools))
 
     def with_clips(
         self,

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from zoo.errors import InputError
+from zoo.inputs.calls import Toolbox
 from zoo.inputs.tokenizer import Tokenizer
 
 # What an encoder is called with: a pytree of arrays, such as the patches of a picture, or one tile of it.
@@ -66,6 +67,7 @@ class Prompt:
     advance: int
     pictures: tuple[Picture, ...] = ()
     media: tuple[SeenMedia, ...] = ()
+    toolbox: Toolbox | None = None
 
     def __len__(self) -> int:
         return len(self.token_ids)

@@ -124,7 +124,8 @@ class Answerer:
             record = task.transcribed(asked.cut.joined(replies), replies)
         else:
             whole = "JSON" if settings.json_schema else "choice" if settings.choices else None
-            record = task.answered(replies[0], with_token_ids=self.processor.tokenizer is None, whole=whole)
+            with_ids, with_calls = self.processor.tokenizer is None, asked.requests[0].prompt.toolbox is not None
+            record = task.answered(replies[0], with_token_ids=with_ids, whole=whole, with_calls=with_calls)
         return Answer(task, record, sum(reply.cached_tokens for reply in replies))
 
 

@@ -17,7 +17,7 @@ from zoo.inputs.images import shown_image
 from zoo.inputs.preprocessor import Clip
 from zoo.inputs.video import Video
 from zoo.jobs.media import MediaFiles
-from zoo.jobs.rows import RESULT_KEYS, SEGMENTS, Record, Task
+from zoo.jobs.rows import RESULT_KEYS, SEGMENTS, TOOL_CALLS, Record, Task
 from zoo.models.fingerprint import digest
 
 _MEDIA_KEYS = frozenset({"images", "videos", "image", "video", "image_url", "video_url", "url", "path"})
@@ -121,7 +121,9 @@ def request_hash(task: Task) -> str:
 def carried_hash(record: Record) -> str:
     """Of the fields that a stored record copied from its row. A table's gaps, and its 1.0 for 1, make no difference."""
     carried = {name: value for name, value in record.items() if name not in RESULT_KEYS and value is not None}
-    carried.pop(SEGMENTS, None)
+    # The first release copied a row's own tool calls under their name, which is now a result's.
+    for name in (SEGMENTS, TOOL_CALLS, f"input_{TOOL_CALLS}"):
+        carried.pop(name, None)
     numbers = json.loads(json.dumps(carried), parse_float=lambda text: int(x) if (x := float(text)).is_integer() else x)
     return digest(json.dumps(numbers, sort_keys=True).encode())
 

@@ -30,6 +30,8 @@ RESULT_KEYS = frozenset(
 )
 # A result of the rows that have sound, and a field like any other in the rest.
 SEGMENTS = "segments"
+# Likewise, of the rows that are offered tools.
+TOOL_CALLS = "tool_calls"
 # These are never copied to a record. They are all that format 1 read.
 REQUEST_KEYS = ("prompt", "messages", "images", "videos", "max_new_tokens")
 # A row's own, in place of the job's.
@@ -93,7 +95,7 @@ class Task:
             raise InputError(f'a row needs either "prompt" or "messages", and this one has {found}')
         return self.fields[given[0]]
 
-    def answered(self, reply: Reply, *, with_token_ids: bool, whole: str | None) -> Record:
+    def answered(self, reply: Reply, *, with_token_ids: bool, whole: str | None, with_calls: bool = False) -> Record:
         """`whole` names what the answer must be all of, if it is of no use cut off."""
         fields: Record = {"text": reply.text}
         if whole and reply.finish_reason == "length":
@@ -101,6 +103,7 @@ class Task:
             fields = {"error": error, "partial_text": reply.text}
         details: Record = {
             "reasoning": reply.reasoning or None,
+            TOOL_CALLS: reply.tool_calls if with_calls else None,
             "finish_reason": reply.finish_reason,
             "prompt_tokens": reply.prompt_tokens,
             "new_tokens": reply.new_tokens,
@@ -134,6 +137,7 @@ class Task:
     def record(self, fields: Record) -> Record:
         record = {"id": self.id, **fields}
         taken = RESULT_KEYS | {SEGMENTS} if "audios" in self.fields else RESULT_KEYS
+        taken |= {TOOL_CALLS} if TOOL_CALLS in fields or "tools" in self.fields else set()
         for name, value in self.extras.items():
             stored = name
             while stored in taken or (stored != name and stored in self.extras):
