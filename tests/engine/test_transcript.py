@@ -112,6 +112,6 @@ def test_unusable_stop_strings_are_refused(stop):
 @pytest.mark.parametrize("run", [b"a", b" ", b"\xf0", b"\x80", "🙂".encode(), [IM_START]])
 def test_work_per_token_does_not_grow(run, monkeypatch):
     lengths, decode = [], BYTES.decode
-    monkeypatch.setattr(BYTES, "decode", lambda ids: lengths.append(len(ids)) or decode(ids))
+    monkeypatch.setattr(BYTES, "decode", lambda ids, **options: lengths.append(len(ids)) or decode(ids, **options))
     transcribe(list(run) * 500)
     assert max(lengths) < 12

@@ -22,6 +22,8 @@ REPLACEMENTS = {
     **dict.fromkeys(_MODELS, "demo"),
     "stabilityai/sdxl-vae": "demo-vae",
     "Qwen/Qwen3-ASR-0.6B": "./asr",
+    # The demo's template takes no tools.
+    "Qwen/Qwen3-0.6B": "./retriever",
     "Qwen/Qwen3-Embedding-0.6B": "./retriever",
     "Qwen/Qwen3-Reranker-0.6B": "./retriever",
     "gs://BUCKET": "bucket",

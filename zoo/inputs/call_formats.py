@@ -102,17 +102,21 @@ def _typed(text: str, key: str, schema: Any) -> Any:
     return value if kind and (is_allowed or "string" not in types) else text
 
 
-def _types_of(schema: Any, root: Any, depth: int = 4) -> set[str]:
-    """Empty if the schema does not say. `depth` ends references that go round."""
-    if not isinstance(schema, dict) or not depth:
-        return set()
-    named = schema.get("type", [])
-    types = {str(kind).lower() for kind in (named if isinstance(named, list) else [named])}
-    values = [*_listed(schema.get("enum")), *([schema["const"]] if "const" in schema else ())]
-    types |= {_JSON_TYPES.get(type(value), "string") for value in values}
-    parts = [part for key in ("anyOf", "oneOf", "allOf") for part in _listed(schema.get(key))]
-    parts += [_at(root, *str(schema["$ref"]).split("/")[1:])] if "$ref" in schema else []
-    return types.union(*(_types_of(part, root, depth - 1) for part in parts))
+def _types_of(schema: Any, root: Any) -> set[str]:
+    """Empty if the schema does not say."""
+    types, parts, seen = set[str](), [schema], set[int]()
+    while parts:
+        # References may go round.
+        if not isinstance(part := parts.pop(), dict) or id(part) in seen:
+            continue
+        seen.add(id(part))
+        named = part.get("type", [])
+        types |= {str(kind).lower() for kind in (named if isinstance(named, list) else [named])}
+        values = [*_listed(part.get("enum")), *([part["const"]] if "const" in part else ())]
+        types |= {_JSON_TYPES.get(type(value), "string") for value in values}
+        parts += [other for key in ("anyOf", "oneOf", "allOf") for other in _listed(part.get(key))]
+        parts += [_at(root, *str(part["$ref"]).split("/")[1:])] if "$ref" in part else []
+    return types
 
 
 def _listed(value: Any) -> list[Any]:
