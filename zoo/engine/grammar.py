@@ -69,7 +69,9 @@ def _of_schema(schema: str) -> tuple[str, str]:
     from llguidance import LLMatcher
 
     whole, body = LLMatcher.grammar_from_json_schema(schema, _LAYOUT), json.loads(schema)
-    body["x-guidance"] = _LAYOUT | body.get("x-guidance", {})
+    if not isinstance(own := body.get("x-guidance", {}), dict):
+        raise ValueError("its x-guidance must be an object")
+    body["x-guidance"] = _LAYOUT | own
     return whole, f"%json {json.dumps(body)}"
 
 

@@ -34,6 +34,16 @@ class Grouping:
     used: set[int] = dataclasses.field(default_factory=set)
     groups: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
 
+    def hit_for(self, waiting: Sequence[Request]) -> Hit:
+        """A group goes on from one place. In a server, a few tokens that only some prompts share would split it."""
+        first = waiting[0]
+        hit = Hit() if first.gang else self.prefixes.find(lambda: first.contents)
+        if not self.pools.serving or hit.prefix is None or not hit.prefix.reversible:
+            return hit
+        shared = (common_length(other.prompt.contents, first.contents) for other in waiting[1:_LOOKAHEAD])
+        length = min([hit.length, *(length for length in shared if length > hit.length - shapes.shortest_stem())])
+        return hit._replace(length=length) if length else Hit(common=hit.common)
+
     def stem_length(self, waiting: Sequence[Request], hit: Hit) -> int:
         """How much of the first prompt to compute by itself and keep, because others will go on from there, or 0."""
         first, others = waiting[0], [other for other in waiting[1:_LOOKAHEAD] if not other.gang]
@@ -66,7 +76,10 @@ class Grouping:
             alike = [other for other in waiting if other.gang is first.gang]
             longest = max(other.length for other in alike)
             return alike, home.shape, chunk_sizes(longest, default_chunk(len(home.rows)))
-        if len(home.rows) == 1 or (len(alike) == 1 and not expected and (first.watched or not self.pools.requests)):
+        is_alone = len(alike) == 1 and not expected and (first.watched or not self.pools.requests)
+        if self.pools.serving:
+            is_alone = not any(self._goes_on_from(hit, other) for other in alike[1:])
+        if len(home.rows) == 1 or is_alone:
             lone = home.capacity if len(home.rows) == 1 else shapes.lone_capacity(self.runner, first.length)
             return [first], (1, lone), shapes.lone_chunks(first.length - hit.length)
 
@@ -80,6 +93,7 @@ class Grouping:
             length = longest
         length = self._length_in_use(length)
         size, capacity = shapes.group_size(length, len(home.rows)), capacity_bucket(hit.length + length)
+        size = min(size, shapes.served_group_size(len(home.rows))) if self.pools.serving else size
         while size > 1 and self.room.spare([*self.pools.shapes, (size, capacity)], power_of_two(first.pixels)) < 0:
             size //= 2
         chosen = [first]

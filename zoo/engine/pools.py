@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from zoo.engine.batch import Batch
 from zoo.engine.request import Gang, Request
-from zoo.engine.room import Room, Shape, lone_capacity, tail_slots
+from zoo.engine.room import Room, Shape, lone_capacity, served_slots, tail_slots
 from zoo.engine.runner import Runner
 from zoo.inputs.buckets import default_chunk, power_of_two
 
@@ -15,10 +15,11 @@ _STEPS_WORTH_SHRINKING = 32
 
 
 class Pools:
-    """Batches that decode, with at most `most_slots` each."""
+    """Batches that decode, with at most `most_slots` each. A server sets `serving`: its requests come one by one."""
 
     def __init__(self, runner: Runner, room: Room, most_slots: int) -> None:
         self.batches: list[Batch] = []
+        self.serving = False
         self._runner, self._room, self._most_slots = runner, room, most_slots
 
     @property
@@ -43,7 +44,9 @@ class Pools:
                 return pool
         kin, usual = _kin(request, [other for other in everyone if other.lane is request.lane])
         capacity = max(other.capacity for other in kin)
-        slots = min(power_of_two(len(kin) + expected * usual), self._most_slots)
+        slots = min(
+            served_slots(len(kin)) if self.serving else power_of_two(len(kin) + expected * usual), self._most_slots
+        )
 
         def serves(pool: Batch) -> bool:
             others = [other for other in pool.requests if other is not request]

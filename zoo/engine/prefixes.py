@@ -5,6 +5,7 @@ A store belongs to one engine, and so to one set of weights. Requests that recor
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -38,6 +39,15 @@ class Prefix:
     reversible: bool
     snapshots: dict[int, Snapshot]
 
+    @functools.cached_property
+    def sizes(self) -> dict[int, int]:
+        """The bytes of each of its parts, by the id of the part's first array, since prefixes share snapshots."""
+        irreversible = self.cache.irreversible
+        apart = set(map(id, irreversible))
+        shared = [irreversible, *(jax.tree.leaves(part) for snapshot in self.snapshots.values() for part in snapshot)]
+        own = device_bytes([array for array in jax.tree.leaves(self.cache) if id(array) not in apart])
+        return {id(self): own} | {id(arrays[0]): device_bytes(arrays) for arrays in shared if arrays}
+
 
 class Hit(NamedTuple):
     """`length` tokens of a prompt can come from `prefix`. Some prefix has `common` tokens in common with it."""
@@ -50,8 +60,8 @@ class Hit(NamedTuple):
 def common_length(known: np.ndarray, contents: np.ndarray) -> int:
     """How many leading tokens the two share, short of any picture that `contents` would be left in."""
     size = min(len(known), len(contents))
-    same = (known[:size] == contents[:size]).ravel()
-    length = size if same.all() else int(same.argmin()) // contents.shape[1]
+    first_unlike = (known[:size] != contents[:size]).tobytes().find(1)
+    length = size if first_unlike < 0 else first_unlike // contents.shape[1]
     while 0 < length < len(contents) and contents[length, 0] < 0:
         length -= 1
     return length
@@ -162,5 +172,4 @@ class Prefixes:
 
 def _bytes_of(prefixes: list[Prefix]) -> int:
     """Snapshots are shared, and count once."""
-    arrays = jax.tree.leaves([(prefix.cache, prefix.snapshots) for prefix in prefixes])
-    return device_bytes(list({id(array): array for array in arrays}.values()))
+    return sum({part: size for prefix in prefixes for part, size in prefix.sizes.items()}.values())

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from zoo.engine.runner import Runner
-from zoo.inputs.buckets import capacity_bucket, default_chunk, length_bucket
+from zoo.inputs.buckets import capacity_bucket, default_chunk, length_bucket, power_of_two
 from zoo.layers.kernels import mosaic
 from zoo.layers.kernels.dispatch import on_cpu
 from zoo.memory.plan import MemoryPlan, WeightSizes, Workload
@@ -20,7 +20,8 @@ Shape = tuple[int, int]
 
 # Plain attention reads the whole cache, and Hopper's kernel only what is filled.
 _LONE_CAPACITY, _LONE_CAPACITY_WITH_KERNEL = 1024, 4096
-_LARGEST_GROUP = 32
+_LARGEST_GROUP, _SMALLEST_SERVED_GROUP = 32, 8
+SLOTS_PER_ARRIVAL = 8
 _SHARE_FOR_PREFIXES, _SHARE_FOR_FEATURES, _MOST_FEATURE_BYTES = 4, 8, 2**29
 
 
@@ -37,6 +38,19 @@ def shortest_stem() -> int:
 def tail_slots() -> tuple[int, ...]:
     """What a batch shrinks to as its last rows end."""
     return (1, 4) if on_cpu() else (1, 16)
+
+
+def served_slots(rows: int) -> int:
+    """A server meets every number of rows, so its batches grow fourfold from the sizes that they shrink to."""
+    slots = next((slots for slots in tail_slots() if slots >= rows), tail_slots()[-1])
+    while slots < rows:
+        slots *= 4
+    return slots
+
+
+def served_group_size(slots: int) -> int:
+    """A server's requests come one by one, and their slots stand empty while a group gathers, so groups are small."""
+    return max(slots // SLOTS_PER_ARRIVAL, _SMALLEST_SERVED_GROUP)
 
 
 def lone_capacity(runner: Runner, tokens: int) -> int:
@@ -91,6 +105,10 @@ class Room:
         """The bytes left beside these caches, while any one of them runs."""
         needs = [_needs(self._holding, shape, pixels) for shape in shapes] if self._holding else []
         return self.free - sum(cache for cache, _ in needs) - max((work for _, work in needs), default=0)
+
+    def holds(self, tokens: int, pixels: int) -> bool:
+        """Whether one row of this length fits by itself."""
+        return self.spare([(1, capacity_bucket(tokens))], power_of_two(pixels)) >= 0
 
     def spare_beside_prefill(self, others: Iterable[Shape], shape: Shape, pixels: int) -> float:
         """Beside a batch of several rows waits a group of short prompts, or a long one."""

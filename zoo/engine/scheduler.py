@@ -30,6 +30,10 @@ _SECONDS = {True: 0.05, False: 1.0}
 _CPU_STEPS, _ACCELERATOR_STEPS = {True: 4, False: 16}, {True: 8, False: 64}
 # Leaving the loop costs every row a moment, so it is left once one slot in this many is free.
 _SLOTS_PER_VACANCY = 64
+# In a server, a prompt waits for company for a step for each two running rows, up to this many steps.
+_MOST_STEPS_GATHERING = 32
+# Fewer tokens are prefilled again within a group sooner than they are copied, and resumed in a pass of their own.
+_SHORTEST_KEPT_IN_A_CROWD = 1024
 
 
 class Scheduler:
@@ -50,6 +54,8 @@ class Scheduler:
         self._served: list[Request] = []
         self._began = 0.0
         self._ended: list[Request] = []
+        # For a server: the steps taken while prompts waited, and whether the last call took none.
+        self._steps_waited, self._paused = 0, False
 
     @property
     def started(self) -> list[Request]:
@@ -64,6 +70,11 @@ class Scheduler:
         """Whether the next step would start a request that waited."""
         return self.group is None and len(self.pools.requests) < self._slots
 
+    @property
+    def _is_crowded(self) -> bool:
+        """Whether this is a server on an accelerator that has enough rows to prefill its prompts in groups."""
+        return self.pools.serving and not on_cpu() and len(self.pools.requests) > shapes.SLOTS_PER_ARRIVAL
+
     def step(self) -> list[Request]:
         """Returns the requests that ended."""
         before = self.everyone
@@ -73,7 +84,9 @@ class Scheduler:
             prefilled = self._prefill()
             # Filling the slots comes first, unless a reader or a prompt of several chunks would be kept waiting by it.
             is_long = self.group is not None and self.group.logits is None
-            if not prefilled or is_long or any(request.watched for request in self.pools.requests):
+            if self.pools.serving:
+                self._decode_served(prefilled and not is_long)
+            elif not prefilled or is_long or any(request.watched for request in self.pools.requests):
                 self._decode(prefilled)
             self._release()
         except BaseException as error:
@@ -111,7 +124,7 @@ class Scheduler:
 
     def _prefill(self) -> bool:
         """Runs one chunk, if there is one to run."""
-        if self.waiting and self.has_vacancy:
+        if self.waiting and self.has_vacancy and not self._is_gathering():
             self._began = time.perf_counter()
             self._start_group(self.waiting[0])
         if (group := self.group) is None or group.logits is not None or group.cache is None:
@@ -122,9 +135,15 @@ class Scheduler:
                 self._finish_group(group)
         return True
 
+    def _is_gathering(self) -> bool:
+        """A pass holds up every running row, and on an accelerator takes little longer for several prompts than one."""
+        running, waiting = len(self.pools.requests), len(self.waiting)
+        is_few = waiting < min((running + waiting) / shapes.SLOTS_PER_ARRIVAL, self._slots - running)
+        return self._is_crowded and is_few and self._steps_waited < min(running // 2, _MOST_STEPS_GATHERING)
+
     def _start_group(self, first: Request) -> None:
         self._served = [first]
-        hit = Hit() if first.gang else self._prefixes.find(lambda: first.contents)
+        hit = self._grouping.hit_for(self.waiting)
         if stem := self._grouping.stem_length(self.waiting, hit):
             first.stem_length, shape = stem, (1, shapes.lone_capacity(self._runner, stem))
             prompts, sizes = [first.sequence.part(0, stem)], shapes.lone_chunks(stem - hit.length)
@@ -136,7 +155,7 @@ class Scheduler:
             prompts, recording = [request.sequence for request in requests], first.gang and first.gang.recording
             probe = recording.prefill_probe if recording else None
             self.group = group = Group(self._runner, self._prefixes, first.lane, shape, prompts, hit, sizes, probe)
-            group.rows[: len(requests)] = requests
+            group.rows[: len(requests)], self._steps_waited = requests, 0
             with self._failing(group):
                 group.compile_ahead(home)
         else:
@@ -171,7 +190,15 @@ class Scheduler:
             home.adopt(group, ready[: min(free, home.rows.count(None))])
             self.group = group if group.requests else None
 
-    def _decode(self, prefilling: bool) -> None:
+    def _decode_served(self, has_first_tokens: bool) -> None:
+        """First tokens go out before the next burst, but prompts that keep coming must not stop the running rows."""
+        self._paused = has_first_tokens and not self._paused
+        if not self._paused:
+            self._release()
+            self._move_in()
+            self._decode(True)
+
+    def _decode(self, briefly: bool) -> None:
         for pool in list(self.pools.batches):
             for request in pool.requests:
                 if request.held >= pool.capacity:
@@ -180,8 +207,10 @@ class Scheduler:
         if not wanted:
             self.pools.shrink()
         requests, led = self.pools.requests, 0
+        # A server's prompts may be waiting for each other, and not for a slot.
+        needs_slot = wanted and not (self.pools.serving and self.has_vacancy)
         starved = bool(self.expected) and not self.waiting and len(requests) < self._slots
-        brief = prefilling or starved or any(request.watched or request.settings.stop for request in requests)
+        brief = briefly or starved or any(request.watched or request.settings.stop for request in requests)
         steps = (_CPU_STEPS if on_cpu() else _ACCELERATOR_STEPS)[brief]
         for pool in sorted((pool for pool in self.pools.batches if pool.requests), key=lambda p: -len(p.requests)):
             # Starting a burst is dear, so the smaller pools wait until they are owed a few steps.
@@ -191,9 +220,10 @@ class Scheduler:
             if pool.step_seconds and len(pool.rows) == len(requests) == 1 and not wanted:
                 steps = steps if self._runner.spans_processes else max(int(_SECONDS[brief] / pool.step_seconds), 1)
             with self._failing(pool):
-                vacancies = -(-len(pool.rows) // _SLOTS_PER_VACANCY) if wanted and not led else None
+                vacancies = -(-len(pool.rows) // _SLOTS_PER_VACANCY) if needs_slot and not led else None
                 taken, pool.owed = pool.advance(pool.owed if led else steps, vacancies), 0
                 led = led or taken
+        self._steps_waited = self._steps_waited + led if self.waiting else 0
 
     def _make_room(self, pool: Batch, request: Request) -> None:
         """For a request that has filled its row. If there is none, it waits, and is prefilled again later."""
@@ -241,6 +271,8 @@ class Scheduler:
         if batch.recording:
             request.recorded = batch.recording.results(slot)
         elif self._remembering and self._room.for_prefixes:
+            if self._is_crowded and request.length < _SHORTEST_KEPT_IN_A_CROWD:
+                return
             if len(batch.rows) == 1:
                 cache, batch.cache = batch.cache, None
             else:

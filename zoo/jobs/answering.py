@@ -11,7 +11,6 @@ from zoo.engine.engine import Engine
 from zoo.engine.request import Request
 from zoo.engine.settings import Settings, check_setting
 from zoo.errors import CapacityError, InputError
-from zoo.inputs.buckets import capacity_bucket, power_of_two
 from zoo.inputs.messages import as_sources
 from zoo.inputs.processor import PromptOptions
 from zoo.inputs.prompt import build_prompt
@@ -80,8 +79,7 @@ class Answerer:
     def prepare(self, task: Task, files: MediaFiles | None = None) -> Asked:
         asked = self._ask(task, files)
         for request in asked.requests:
-            shape = 1, capacity_bucket(len(request.prompt) + request.budget)
-            if self.engine.room.spare([shape], power_of_two(request.pixels)) < 0:
+            if not self.engine.room.holds(len(request.prompt) + request.budget, request.pixels):
                 raise CapacityError(
                     f"{len(request.prompt)} tokens and a reply of up to {request.budget} {TOO_LARGE}; "
                     "lower max_new_tokens or the pixel budgets, or set slots to overrule the memory plan"
