@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -59,6 +60,7 @@ assert [record["id"] for record in zoo.read_results("pages.jsonl") if "text" in 
     "retrieval": Setting(
         claims="assert similarities.shape == scores.shape == margins.shape == (2,) and len(table) == 3"
     ),
+    "serving": Setting(claims="assert result.usage.completion_tokens > 0 and chunk.choices[0].finish_reason"),
     "speech": Setting(claims="assert len(features) == 26 and record['segments'][0]['end'] == 3"),
     "research": Setting(
         claims="""
@@ -76,13 +78,28 @@ assert optax.softmax_cross_entropy_with_integer_labels(model.logits(ids)[:, 1:-1
 }
 
 
-def follow(page):
+@contextlib.contextmanager
+def served(arguments):
+    """`zoo serve` in the background, on a free port. Yields its address."""
+    command = [sys.executable, "-m", "zoo", *arguments, "--host", "127.0.0.1", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+
+
+def follow(page, servers):
     setting = SETTINGS.get(page.stem, Setting())
     text = with_stand_ins(page.read_text(), keep=setting.downloads)
     # A page often shows one task both ways, so the commands have a folder of their own.
     with contextlib.chdir(shutil.copytree(".", "../commands")):
         for arguments in commands_of(text):
-            assert main(arguments) == 0, arguments
+            if arguments[0] == "serve":
+                text = text.replace("http://127.0.0.1:8000/v1", servers.enter_context(served(arguments)))
+            else:
+                assert main(arguments) == 0, arguments
     names = {}
     exec(f"import zoo\n{setting.given}", names)
     exec(compile(python_of(text), page, "exec"), names)
@@ -90,4 +107,5 @@ def follow(page):
 
 
 if __name__ == "__main__":
-    follow(Path(sys.argv[1]))
+    with contextlib.ExitStack() as servers:
+        follow(Path(sys.argv[1]), servers)
