@@ -110,7 +110,8 @@ def zoo_side(args: argparse.Namespace) -> Iterator[Figures]:
         assert sum(record["new_tokens"] for record in records) == sum(one["max_tokens"] for one in requests)
 
     jax.monitoring.register_event_duration_secs_listener(note_compiling)
-    yield {"job: warming up, s": timed(lambda: job(opening))}
+    # Either way may end with one row, which has programs of its own.
+    yield {"job: warming up, s": timed(lambda: (job(lone[:1]), job(opening)))}
     compiled.clear()
     job_rate = tokens / timed(lambda: job(requests))
     yield {"job: new tok/s": job_rate, "job: compiling while timed, s": float(sum(compiled))}
