@@ -100,7 +100,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--preset", help="time this shape with random weights, in place of a model")
-    parser.add_argument("--quantize", choices=("int8", "int4"), help="for our side alone")
+    parser.add_argument("--quantize", choices=("int8", "int4", "mixed4"), help="for our side alone")
     parser.add_argument("--tokens", type=int, default=64, help="how many are decoded for one sample")
     parser.add_argument("--repeats", type=int, default=3)
     harness.compare(parser, {"zoo": zoo_side, "transformers": transformers_side, "llama.cpp": llama_cpp_side})

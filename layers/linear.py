@@ -76,6 +76,7 @@ def is_thin(rows: jax.Array, matrix: Any) -> bool:
 def _project_rows(out_dtype: jnp.dtype, rows: jax.Array, matrix: Matrix) -> jax.Array:
     count = len(rows)
     if isinstance(matrix, Quantized):
+        matrix = cpu_products.only_after(rows, matrix) if on_cpu() else matrix
         if count == 1:
             return row_products(matrix, rows).astype(out_dtype)[None]
         matrix = widened_for(rows, matrix)

@@ -34,6 +34,15 @@ class Terms(NamedTuple):
     zeros: Any = None
 
 
+class Parts(NamedTuple):
+    """A value is (its level - zero) * step + minimum. Planes are [..., runs, bytes], and the rest [..., runs, 1]."""
+
+    planes: list[jax.Array]
+    zeros: Any
+    steps: jax.Array
+    minimums: jax.Array | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Packed(WeightFormat):
     """A code's level is itself, or its entry in `table`. A `zero` of None is stored with each group."""
@@ -67,23 +76,30 @@ class Packed(WeightFormat):
         return xp.concatenate([part.reshape(*rows, -1) for part in parts], axis=-1), scales.astype(self.scale_type)
 
     def widen(self, matrix: Quantized) -> jax.Array:
-        rows, group = matrix.shape[:-1], matrix.format.group
-        count, size = self.runs(matrix.columns, group)
+        planes, zeros, steps, minimums = self.parts(matrix)
         widths = self.planes
-        sizes = [count * size * width // 8 for width in widths] + [count] * len(self.byte_terms)
+        codes = sum(_fields(planes[index], width) << sum(widths[:index]) for index, width in enumerate(widths))
+        wide = (self.levels(codes) - zeros) * steps
+        return (wide if minimums is None else wide + minimums).reshape(*matrix.shape[:-1], -1)
+
+    def parts(self, matrix: Quantized) -> Parts:
+        rows, group = matrix.shape[:-1], matrix.format.group
+        (count, size), planes = self.runs(matrix.columns, group), len(self.planes)
+        sizes = [count * size * width // 8 for width in self.planes] + [count] * len(self.byte_terms)
         parts = [part.reshape(*rows, count, -1) for part in jnp.split(matrix.values, np.cumsum(sizes)[:-1], axis=-1)]
-        codes = sum(_fields(parts[index], width) << sum(widths[:index]) for index, width in enumerate(widths))
         small = {
             name: lax.bitcast_convert_type(part, kind).astype(jnp.float32)
-            for (name, kind), part in zip(self.byte_terms.items(), parts[len(widths) :], strict=True)
+            for (name, kind), part in zip(self.byte_terms.items(), parts[planes:], strict=True)
         }
         floats = matrix.scales.astype(jnp.float32).reshape(*rows, -1, 1 + self.has_minimums)
         floats = jnp.repeat(floats, group // size if group else count, axis=-2)[..., :count, :]
-        levels = jnp.asarray(codes, jnp.float32) if self.table is None else _looked_up(self.table, codes)
-        wide = (levels - small.get("zeros", self.zero or 0)) * (floats[..., :1] * small.get("factors", 1))
-        if self.has_minimums:
-            wide += floats[..., 1:] * small.get("minimum_factors", 1)
-        return wide.reshape(*rows, -1)
+        minimums = floats[..., 1:] * small.get("minimum_factors", 1) if self.has_minimums else None
+        return Parts(
+            parts[:planes], small.get("zeros", self.zero or 0), floats[..., :1] * small.get("factors", 1), minimums
+        )
+
+    def levels(self, codes: Any) -> jax.Array:
+        return jnp.asarray(codes, jnp.float32) if self.table is None else _looked_up(self.table, codes)
 
     def runs(self, columns: int, group: int | None) -> tuple[int, int]:
         """How many a row has, and their length. A kind with no factors has one in each group."""

@@ -1,17 +1,20 @@
 """Forms that only a CPU chooses, against the plain ones."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 
 import zoo
 from tests.support.compare import assert_close, relative_error
-from zoo.configs.quantization import INT4, INT8
+from zoo.configs.quantization import INT4, INT8, Format
 from zoo.layers.conv import convolve
+from zoo.layers.fitted import mixed_format
 from zoo.layers.kernels import cpu_products, winograd
 from zoo.layers.linear import project
 from zoo.layers.mixers import delta_rule
-from zoo.layers.quantized import dense, quantize
+from zoo.layers.quantized import dense, layout, quantize
 
 
 def normal(*shape):
@@ -81,7 +84,9 @@ def test_the_recurrent_step_equals_an_accelerators(monkeypatch, channels):
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize(("format", "count"), [(INT8, 1), (INT8, 5), (INT4, 1)])
+@pytest.mark.parametrize(
+    ("format", "count"), [(INT8, 1), (INT8, 5), (INT4, 3), (mixed_format(("down",), routed=False), 1)]
+)
 def test_quantised_products_equal_those_of_the_widened_matrix(format, count):
     rng = np.random.default_rng(0)
     matrix = quantize(rng.normal(size=(515, 523)).astype(np.float32), format, np.float32)
@@ -95,3 +100,28 @@ def test_quantised_products_equal_those_of_the_widened_matrix(format, count):
     for bad in (np.nan, np.inf):
         assert not np.isfinite(run(np.where(np.arange(523) == 300, bad, rows), matrix)).any()
     assert_close(jax.grad(lambda rows: run(rows, matrix).sum())(rows), np.tile(wide.sum(axis=0), (count, 1)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "group"),
+    [("int8", None), ("q2_k", 256), ("q3_k", 256), ("q6_k", 256), ("q8_0", 32), ("iq4_xs", 256), ("uint4", 128)],
+)
+def test_one_row_times_a_packed_matrix(kind, group):
+    rng = np.random.default_rng(0)
+    matrix = jax.tree.map(
+        lambda part: (rng.integers(0, 256, part.shape) / (1 if part.dtype.itemsize == 1 else 999)).astype(part.dtype),
+        layout((115, 2304), Format(kind, group), np.float32),
+    )
+    row = normal(1, 2304)
+    assert cpu_products.supports_quantized(*jax.device_put((row, matrix)))
+    assert relative_error(jax.jit(project)(row, matrix), row @ np.asarray(jax.jit(dense)(matrix), np.float64).T) < 1e-5
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("count", [1, 8])
+def test_a_loop_does_not_hold_all_its_matrices_widened(count):
+    def loop(matrices, x, steps):
+        return jax.lax.fori_loop(0, steps, lambda _, x: functools.reduce(project, matrices, x), x)
+
+    compiled = jax.jit(loop).lower([layout((512, 512), INT4, np.float32)] * 6, normal(count, 512), 2).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * 512 * 512 * 4
