@@ -4,6 +4,7 @@ It needs `jax[tpu]`, best in an environment of its own, and an empty network nam
 otherwise ask a cloud metadata server where it is:
 
 unshare --net --map-root-user python -m benchmarks.tpu_compile
+unshare --net --map-root-user python -m benchmarks.tpu_compile --slices v6e-8 --parts training
 """
 
 import argparse
@@ -20,6 +21,7 @@ from zoo.inputs.buckets import default_chunk
 
 # Topology, chips, and bytes of memory on each.
 SLICES = {"v5e-8": ("v5e:2x4", 8, 15.75 * 2**30), "v6e-4": ("v6e:2x2", 4, 31.25 * 2**30)}
+SLICES["v6e-8"] = "v6e:2x4", 8, 31.25 * 2**30
 BATCH, LENGTH = 8, 4096
 # Tunnel stubs that Linux can put in every new namespace.
 _ALWAYS_THERE = "sit", "tunl", "gre", "erspan", "ip6", "ip_vti"
@@ -116,6 +118,46 @@ def picture_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
         yield f"VAE encode, {side} px", vae.encode_fn, (params, whole(mesh, pixels)), ()
 
 
+def training_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
+    """A step of AdamW on a row of 2,048 tokens for each chip."""
+    import dataclasses
+
+    import jax
+    import numpy as np
+
+    from zoo.language_model import LanguageModel
+    from zoo.training import Batch, TrainState, lora, partition, train_step
+    from zoo.training.recipe import Recipe
+
+    def program(name: str, rank: int | None) -> Program:
+        config = dataclasses.replace(harness.preset(name, layers), vision=None, media_tokens=None)
+        params, optimizer = described_params(LanguageModel(config), mesh), Recipe().optimizer(1000, lora=bool(rank))
+        sites, dotted = (
+            lora.sites_of(config, params),
+            functools.partial(jax.tree_util.keystr, simple=True, separator="."),
+        )
+        split = {dotted(path): leaf.sharding for path, leaf in jax.tree.leaves_with_path(params)}
+
+        def start(params: Any) -> Any:
+            updates = lora.new_updates(sites, "all-linear", rank, 2 * rank, 0) if rank else {}
+            trainable, frozen = partition(lora.attach(params, sites, updates))
+            return TrainState.start(trainable, optimizer), frozen
+
+        def placed(path: Any, leaf: Any) -> Any:
+            found = [
+                split[name] for name in (dotted(path[-1:]), dotted(path[1:]).removesuffix(".base")) if name in split
+            ]
+            return leaf.update(sharding=found[0]) if found else whole(mesh, leaf)
+
+        state, frozen = jax.tree.map_with_path(placed, jax.eval_shape(start, params))
+        batch = whole(mesh, Batch.from_token_ids(np.zeros((mesh.size, 2048), np.int32)))
+        step = functools.partial(train_step, config, optimizer, balance_weight=0.001)
+        return f"{name}, {f'LoRA of rank {rank}' if rank else 'all weights'}", step, (state, frozen, batch), (0,)
+
+    yield program("qwen3.5-9b", None)
+    yield program("qwen3.5-35b-a3b", 16)
+
+
 def fits(name: str, program: Program) -> bool:
     import jax
 
@@ -134,8 +176,10 @@ def fits(name: str, program: Program) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--slices", nargs="+", choices=SLICES, default=list(SLICES))
-    parser.add_argument("--parts", nargs="+", choices=("decoder", "pictures"), default=["decoder", "pictures"])
+    parser.add_argument("--slices", nargs="+", choices=SLICES, default=["v5e-8", "v6e-4"])
+    parser.add_argument(
+        "--parts", nargs="+", choices=("decoder", "pictures", "training"), default=["decoder", "pictures"]
+    )
     parser.add_argument("--layers", type=int, help="a cut-down check: this many layers, and small towers and pictures")
     args = parser.parse_args()
     if any(name != "lo" and not name.startswith(_ALWAYS_THERE) for _, name in socket.if_nameindex()):
@@ -155,8 +199,10 @@ def main() -> None:
     for name in args.slices:
         devices = topologies.get_topology_desc(SLICES[name][0], "tpu").devices
         parts = {"decoder": (decoder_programs, devices), "pictures": (picture_programs, devices[:1])}
+        parts["training"] = training_programs, devices
         for programs, chips in map(parts.__getitem__, args.parts):
-            mesh = jax.sharding.Mesh(chips, ("expert",), axis_types=(jax.sharding.AxisType.Auto,))
+            axis = "fsdp" if programs is training_programs else "expert"
+            mesh = jax.sharding.Mesh(chips, (axis,), axis_types=(jax.sharding.AxisType.Auto,))
             with tracing_for(devices[0]):
                 results += [fits(name, program) for program in programs(mesh, args.layers)]
     sys.exit(0 if all(results) else "a program does not fit")
