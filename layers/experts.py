@@ -166,7 +166,7 @@ def apply_per_token(
         return weighted_sum(through(x[:, None], ids), weights, ids < down.shape[0])
     # Sorted by expert, so that an expert's later choices find its weights in the GPU's cache.
     order, places = _sorted_order(ids.ravel())
-    in_order = lax.optimization_barrier((x[order // ids.shape[1]], ids.ravel()[order]))
+    in_order = lax.optimization_barrier((jnp.take(x, order // ids.shape[1], axis=0), jnp.take(ids, order)))
     outputs = lax.optimization_barrier(through(*in_order))
     return _chosen_sum(outputs, places.reshape(ids.shape), weights, ids < down.shape[0])
 
