@@ -4,11 +4,13 @@ import base64
 import dataclasses
 import http.client
 import io
+import itertools
 import json
 import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -210,6 +212,17 @@ def test_a_mistake_is_named(client, fields, cause):
     wait_until(lambda: not client.service.stepper.taken)
 
 
+def test_what_clients_send_by_default_changes_nothing(client):
+    both = {"frequency_penalty": 0.0, "presence_penalty": 0, "logit_bias": {}, "user": "a", "seed": None, "stop": ""}
+    both |= {"n": 1.0, "best_of": 1, "top_k": -1, "min_tokens": 0, "logprobs": False, "echo": False, "audio": None}
+    both |= {"stream_options": {"include_usage": True, "include_obfuscation": True, "continuous_usage_stats": False}}
+    chat = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "functions": [], "function_call": "none"}
+    chat |= {"service_tier": "default", "verbosity": "medium", "response_format": {"type": "text"}, "top_logprobs": 0}
+    assert ask(client, extra_body=both | chat).choices == ask(client).choices
+    plain, padded = (client.completions.create(model="org/tiny", prompt="Once", extra_body=one) for one in ({}, both))
+    assert plain.choices == padded.choices
+
+
 def test_bodies_that_are_broken_too_large_or_stalled(client, monkeypatch):
     monkeypatch.setattr("zoo.serving.app.SILENCE_SECONDS", 0.5)
     surrogate = rb'{"messages": [{"role": "user", "content": "\ud800"}]}'
@@ -279,6 +292,26 @@ def test_embeddings(client, model):
     assert result.usage.prompt_tokens == 11
     assert "input[1] has more" in refusal(openai.BadRequestError, embed, ["a", "a" * 9000]).message
     assert "token ids" in refusal(openai.BadRequestError, embed, [[1, 2]]).message
+
+
+def test_a_running_reply_takes_a_step_after_each_batch_of_embeddings(client, monkeypatch):
+    events, engine, step = [], client.service.engine, client.service.engine.step
+
+    def embedded(_, embedder, rows):
+        events.append("batch")
+        return np.array([[len(row)] * embedder.dimensions for row in rows])
+
+    def embed(_):
+        return [one.embedding[0] for one in client.embeddings.create(model="org/tiny", input=texts).data]
+
+    texts = ["a" * 3000, "a", "a" * 5000]
+    monkeypatch.setattr(type(client.service.model), "_embed_rows", embedded)
+    with ask(client, stream=True, **ENDLESS), ThreadPoolExecutor(3) as threads:
+        wait_until(lambda: engine.busy)
+        monkeypatch.setattr(engine, "step", lambda: events.append("step") or time.sleep(0.02) or step())
+        assert list(threads.map(embed, range(3))) == [[3000, 1, 5000]] * 3
+    assert events.count("batch") >= 6 and ("batch", "batch") not in itertools.pairwise(events)
+    wait_until(lambda: not engine.busy)
 
 
 def test_pictures_are_carried_and_are_fetched_or_read_only_where_allowed(tmp_path):

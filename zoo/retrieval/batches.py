@@ -1,7 +1,7 @@
 """From texts to rows of tokens, and from those to batches of similar length."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -75,17 +75,24 @@ def as_batch(rows: Sequence[Sequence[int]], shape: tuple[int, int] | None = None
     return Inputs.from_token_ids(token_ids, valid)
 
 
-def by_length(rows: Sequence[Sequence[int]], run: Callable[[Inputs], jax.Array], each: tuple[int, ...]) -> np.ndarray:
-    """Float32 [rows, *each]. The longest go first, and shorter rows fill their batch, so each length has one shape."""
-    order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
-    results, start, waiting = np.empty((len(rows), *each), np.float32), 0, []
+def batches_of(rows: Sequence[Sequence[int]]) -> Iterator[tuple[list[int], tuple[int, int]]]:
+    """Each one's rows and shape. The longest go first, and shorter rows fill their batch, so a length has one shape."""
+    order, start = sorted(range(len(rows)), key=lambda index: -len(rows[index])), 0
     while start < len(rows):
         length = length_bucket(len(rows[order[start]]))
         size = min(max(default_chunk(1) // power_of_two(length), 1), power_of_two(len(rows) - start))
-        chosen, start = order[start : start + size], start + size
-        waiting.append((chosen, run(as_batch([rows[index] for index in chosen], (size, length)))))
+        yield order[start : start + size], (size, length)
+        start += size
+
+
+def by_length(rows: Sequence[Sequence[int]], run: Callable[[Inputs], jax.Array], each: tuple[int, ...]) -> np.ndarray:
+    """Float32 [rows, *each]"""
+    results, left, waiting = np.empty((len(rows), *each), np.float32), len(rows), []
+    for chosen, shape in batches_of(rows):
+        waiting.append((chosen, run(as_batch([rows[index] for index in chosen], shape))))
+        left -= len(chosen)
         # The device works on the newest batch while the host takes the one before.
-        while len(waiting) > (start < len(rows)):
+        while len(waiting) > (left > 0):
             chosen, values = waiting.pop(0)
             results[chosen] = np.asarray(values)[: len(chosen)]
     return results

@@ -26,6 +26,7 @@ class Body:
 
     def take(self, name: str, *kinds: type, default: Any = None) -> Any:
         value = self._left.pop(name, None)
+        value = int(value) if int in kinds and type(value) is float and value.is_integer() else value
         if value is not None and type(value) not in kinds and not (type(value) is int and float in kinds):
             raise self.error(name, f"must be {' or '.join(_KINDS[kind] for kind in kinds)}, not {reprlib.repr(value)}")
         return default if value is None else value
@@ -50,17 +51,26 @@ class Body:
         return Body(self.take(name, dict, default={}), f"{self._path}{name}.")
 
     def only(self, **neutral: Any) -> None:
-        """Fields that are not implemented, each with the value that asks for nothing."""
+        """Fields that are not implemented, each with the value that asks for nothing, or a tuple of such."""
         for name, value in neutral.items():
-            if self._left.pop(name, value) != value:
-                raise self.error(name, f"is not supported, except as {json.dumps(value)}", "unsupported_value")
+            values = value if isinstance(value, tuple) else (value,)
+            if self._left.pop(name, values[0]) not in values:
+                listed = " or ".join(map(json.dumps, values))
+                raise self.error(name, f"is not supported, except as {listed}", "unsupported_value")
+
+    def drop(self, **unset: Any) -> None:
+        """Fields, each with a value by which some clients say that it is not set."""
+        for name, value in unset.items():
+            if type(self._left.get(name)) is type(value) and self._left[name] == value:
+                del self._left[name]
 
     def allow(self, *names: str) -> None:
         """Fields that by their meaning have no effect on the answer."""
         self._left = {name: value for name, value in self._left.items() if name not in names}
 
     def finish(self) -> None:
-        for name in self._left:
+        # Clients send an empty list for what they do not use, such as "functions".
+        for name in (name for name, value in self._left.items() if value != []):
             raise self.error(name[:100], "is not supported", "unsupported_parameter")
 
     def error(self, name: str, problem: str, code: str | None = None) -> RequestError:

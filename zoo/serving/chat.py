@@ -42,8 +42,9 @@ def _choices(service: Service, body: Body, n: int) -> list["_Choice"]:
         "reasoning_effort": body.take("reasoning_effort", str),
         "continue_final_message": body.take("continue_final_message", bool),
     }
-    body.only(store=False, modalities=["text"], service_tier="auto")
-    body.allow("metadata", "safety_identifier", "prompt_cache_key")
+    body.only(store=False, modalities=["text"], service_tier=("auto", "default"), verbosity="medium")
+    body.only(function_call=("none", "auto"), best_of=(1, n), echo=False)
+    body.allow("metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention")
     body.finish()
     rendering, settings = split_options(service.engine.defaults, options)
     messages = with_system(messages, None, service.system)

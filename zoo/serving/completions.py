@@ -23,12 +23,13 @@ _KINDS = "cmpl", "text_completion", "text_completion"
 async def completions(service: Service, ticket: Ticket, body: Body) -> Response:
     delivery, n, texts = Delivery.of(body), body.count("n", 1, MOST_REPLIES) or 1, _prompts(body)
     ticket.reserve(n * len(texts))
+    body.drop(logprobs=False)
     echo, alternatives = body.take("echo", bool), body.count("logprobs", 0, MOST_ALTERNATIVES)
     budget = body.count("max_tokens", 0 if echo else 1, 2**31)
     own = {"max_new_tokens": 1 if budget == 0 else budget, "logprobs": alternatives}
     _, settings = split_options(service.engine.defaults, service.options | sampling_options(body) | given(own))
     rendering = PromptOptions(raw=True, control_tokens=body.take("control_tokens", bool, default=False))
-    body.only(best_of=n, suffix="")
+    body.only(best_of=(1, n), suffix="")
     body.finish()
 
     def prepare() -> list[Request]:
@@ -43,7 +44,7 @@ async def completions(service: Service, ticket: Ticket, body: Body) -> Response:
         if echo:
             opening = text if isinstance(text, str) else service.tokenizer.decode(text)
         if echo and alternatives is not None:
-            scored = await service.stepper.run(prompt_scores, service.model, replies[0].prompt.token_ids.tolist())
+            scored = await service.between_steps(prompt_scores, service.model, replies[0].prompt.token_ids.tolist())
         choices += [_Choice(one, service.spelling, alternatives, budget != 0, opening, scored) for one in replies]
     return await respond(ticket, delivery, choices, Usage(n, replies=budget != 0), service.name, _KINDS)
 

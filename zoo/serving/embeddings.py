@@ -2,21 +2,20 @@
 
 import asyncio
 import base64
-import functools
+import json
+from collections.abc import Iterator
 
 import numpy as np
 from starlette.responses import Response
 
 from zoo.errors import CapacityError
+from zoo.retrieval.batches import batches_of
 from zoo.retrieval.embedding import Embedder
 from zoo.serving.body import Body
-from zoo.serving.responses import json_response
 from zoo.serving.service import Service
 from zoo.serving.stepper import Ticket
 
 MOST_TEXTS = 2048
-# Other requests have their turn between these.
-_TEXTS_AT_ONCE = 256
 
 
 async def embeddings(service: Service, ticket: Ticket, body: Body) -> Response:
@@ -30,23 +29,27 @@ async def embeddings(service: Service, ticket: Ticket, body: Body) -> Response:
     body.finish()
     model = service.model
     embedder = Embedder.of(model.config, service.tokenizer, model.origin.files if model.origin else {}, options)
-    tokens = await asyncio.to_thread(_token_count, embedder, texts)
-    vectors: list[np.ndarray] = []
-    for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        embed = functools.partial(model.embed, texts[start : start + _TEXTS_AT_ONCE], **options)
-        vectors.extend(await service.stepper.run(embed))
-    spelt = (one.tolist() if as_floats else base64.b64encode(one.astype("<f4").tobytes()).decode() for one in vectors)
-    data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(spelt)]
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return json_response({"object": "list", "data": data, "model": service.name, "usage": usage})
+    rows = await asyncio.to_thread(list, _token_rows(embedder, texts))
+    vectors = np.empty((len(rows), embedder.dimensions), "<f4")
+    for chosen, _ in batches_of(rows):
+        vectors[chosen] = await service.between_steps(model._embed_rows, embedder, [rows[index] for index in chosen])
+    tokens = sum(map(len, rows))
+    frame = {"object": "list", "model": service.name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+    data = await asyncio.to_thread(", ".join, _entries(vectors, as_floats))
+    return Response(f'{json.dumps(frame)[:-1]}, "data": [{data}]}}', media_type="application/json")
 
 
-def _token_count(embedder: Embedder, texts: list[str]) -> int:
+def _token_rows(embedder: Embedder, texts: list[str]) -> Iterator[list[int]]:
     """`embed` cuts a long text with a warning, which no client would see."""
-    count = 0
     for index, text in enumerate(texts):
         row, is_cut = embedder.frame.row(embedder.prompt + text)
         if is_cut:
             raise CapacityError(f"input[{index}] has more than this model's {embedder.frame.most} tokens")
-        count += len(row)
-    return count
+        yield row
+
+
+def _entries(vectors: np.ndarray, as_floats: bool) -> Iterator[str]:
+    """As JSON, one by one: a single call for millions of numbers would hold every thread up for seconds."""
+    for index, one in enumerate(vectors):
+        spelt = one.tolist() if as_floats else base64.b64encode(one.tobytes()).decode()
+        yield json.dumps({"object": "embedding", "index": index, "embedding": spelt}, allow_nan=False)

@@ -44,7 +44,8 @@ class Delivery(NamedTuple):
     @classmethod
     def of(cls, body: Body) -> "Delivery":
         options = body.section("stream_options")
-        options.only(include_obfuscation=False)
+        options.allow("include_obfuscation")
+        options.only(continuous_usage_stats=False)
         delivery = cls(body.take("stream", bool, default=False), options.take("include_usage", bool, default=False))
         options.finish()
         return delivery

@@ -1,9 +1,10 @@
 """What the endpoints share: the model, its engine, and the way from a request's fields to the engine's requests."""
 
+import asyncio
 import dataclasses
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from zoo.serving.body import Body
 from zoo.serving.errors import RequestError
 from zoo.serving.logprobs import MOST_ALTERNATIVES, Spelling
 from zoo.serving.media import GuardedProcessor
-from zoo.serving.stepper import Stepper
+from zoo.serving.stepper import Result, Stepper
 
 MOST_REPLIES, MOST_STOPS, LONGEST_STOP = 128, 16, 256
 _REALS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty")
@@ -49,6 +50,7 @@ class Service:
         if self.engine.runner.spans_processes:
             raise InputError('a server runs on one host; load the model with mesh="local"')
         self.stepper = Stepper(self.engine, self.engine.slots + whole_number("queue", queue, 0))
+        self._turn = asyncio.Lock()
         root = None if media_root is None else Path(media_root).resolve()
         self.processor = GuardedProcessor(**vars(model.processor), media_root=root, allow_urls=allow_urls)
         # A mistake in the options would otherwise be every client's error.
@@ -61,6 +63,11 @@ class Service:
         if name is not None and name != self.name:
             message = f"this server has the model {self.name!r}, and not {name[:100]!r}"
             raise RequestError(message, "model", status=404, code="model_not_found")
+
+    async def between_steps(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """One at a time, so that running replies take a step after each, however many clients wait."""
+        async with self._turn:
+            return await self.stepper.run(function, *arguments)
 
     def requests_for(self, prompts: Sequence[Prompt], settings: Settings) -> list[Request]:
         if settings.logprobs:
@@ -81,9 +88,13 @@ class Service:
 
 def sampling_options(body: Body) -> dict[str, Any]:
     """Those that chat completions and completions share, under our names."""
-    body.only(frequency_penalty=0, logit_bias={})
+    body.only(frequency_penalty=0, logit_bias={}, min_tokens=0)
+    body.drop(stop="")
     options: dict[str, Any] = {name: body.take(name, float) for name in _REALS}
-    options |= {"top_k": body.take("top_k", int), "ignore_eos": body.take("ignore_eos", bool)}
+    options |= {
+        "top_k": 0 if (top_k := body.take("top_k", int)) == -1 else top_k,
+        "ignore_eos": body.take("ignore_eos", bool),
+    }
     # OpenAI's seeds have a sign.
     options["seed"] = (seed := body.count("seed", -(2**63), 2**64 - 1)) and seed % 2**64
     options["stop"] = stops = [stop] if isinstance(stop := body.take("stop", str, list), str) else stop
