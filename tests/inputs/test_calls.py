@@ -212,6 +212,18 @@ def test_a_template_with_no_place_for_calls_gets_real_markers_and_arguments_stay
     assert find_format("{{ '\"parameters\": ' }}", lambda _: False) is BARE_JSON
 
 
+@pytest.mark.parametrize("calls", ["", "{% for call in turn.tool_calls %}{{ call.function | tojson }}{% endfor %}"])
+def test_a_template_that_is_not_recognised_takes_its_calls_back_once(calls):
+    tokenizer, source = (
+        tokenizer_with(),
+        "{{ tools | length }}{% for turn in messages %}{{ turn.content }}%s{% endfor %}",
+    )
+    tokenizer.token_id = lambda token, known=tokenizer.token_id: None if "tool_call" in token else known(token)
+    template = ChatTemplate(source.replace("%s", calls))
+    turn = {"role": "assistant", "content": NOW, "tool_calls": [{"function": {"name": "now", "arguments": "{}"}}]}
+    assert tokenizer.decode(prompt_of(tokenizer, template, [{"role": "user", "content": "?"}, turn])).count("now") == 1
+
+
 def test_replies_streams_conversations_and_records(dense, tmp_path):
     text = f"I will look.\n{NOW}"
     options = {"logits_processor": saying(text, IM_END), "max_new_tokens": 100, "tools": TOOLS[1:]}
@@ -245,3 +257,5 @@ def test_replies_streams_conversations_and_records(dense, tmp_path):
     ):
         output.write_text(stored)
         assert dense.run_job(rows, output, **options).new_tokens == 0
+        with pytest.raises(zoo.JobError, match="a field that its record copies differs"):
+            dense.run_job([rows[0] | {"tool_calls": "another"}], output, **options)

@@ -11,7 +11,7 @@ from typing import Any
 from zoo.configs.fields import TOO_DEEP, is_too_deep
 from zoo.errors import CapacityError, CheckpointError, InputError
 from zoo.inputs import sandbox
-from zoo.inputs.call_formats import CallFormat, find_format
+from zoo.inputs.call_formats import TAGGED, CallFormat, find_format
 from zoo.inputs.calls import with_calls_as_text, with_calls_once, with_results_matched
 from zoo.inputs.cells import plain_data
 from zoo.inputs.tokenizer import Tokenizer
@@ -66,10 +66,10 @@ class ChatTemplate:
         return "tool_calls" in self._keys
 
     def call_format(self, tokenizer: Tokenizer) -> CallFormat | None:
-        """How this model spells a tool call, if it takes tools and the spelling is known."""
+        """How this model spells a tool call, if it takes tools. Where nothing says, it is the commonest way."""
         if "tools" not in self.variables:
             return None
-        return find_format(self.sources[-1], lambda token: tokenizer.token_id(token) is not None)
+        return find_format(self.sources[-1], lambda token: tokenizer.token_id(token) is not None) or TAGGED
 
     def _shows(self, *messages: Mapping[str, Any]) -> bool:
         with contextlib.suppress(sandbox.TemplateError):

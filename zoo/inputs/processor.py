@@ -13,7 +13,6 @@ from zoo.configs.model import ModelConfig
 from zoo.errors import CapacityError, InputError
 from zoo.inputs.audio import SPAN
 from zoo.inputs.batch import as_token_ids, check_token_ids
-from zoo.inputs.call_formats import TAGGED
 from zoo.inputs.calls import Toolbox
 from zoo.inputs.cells import from_cell
 from zoo.inputs.chat import ChatTemplate, encode_chat
@@ -80,8 +79,8 @@ class Processor:
         if not options.tools:
             return result
         assert self.tokenizer is not None and self.template is not None
-        call_format = self.template.call_format(self.tokenizer) or TAGGED
-        return dataclasses.replace(result, toolbox=Toolbox.of(call_format, options.tools))
+        call_format = self.template.call_format(self.tokenizer)
+        return dataclasses.replace(result, toolbox=call_format and Toolbox.of(call_format, options.tools))
 
     def with_clips(
         self,

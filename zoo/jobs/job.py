@@ -135,7 +135,8 @@ class Job:
 
     def _pending(self, tasks: Iterable[Task], ledger: Ledger) -> Iterator[tuple[int, Task]]:
         """With their numbers among all the rows."""
-        with contextlib.closing(Resumer(self.answerer.processor.files, self.retry_errors)) as resumer:
+        files, has_tools = self.answerer.processor.files, bool(self.answerer.rendering.tools)
+        with contextlib.closing(Resumer(files, self.retry_errors, has_tools)) as resumer:
             for number, task in enumerate(_met(tasks, ledger)):
                 if task.host(self.host_count) == self.host_index:
                     task, known = task.storable(), ledger.result(task.id)

@@ -1,6 +1,7 @@
 """Which rows have a stored result, kept in a temporary file so that memory stays flat, and whether it still stands."""
 
 import collections
+import dataclasses
 import json
 import sqlite3
 import warnings
@@ -12,8 +13,8 @@ from zoo.data.jsonl import encode_line
 from zoo.errors import InputError, JobError, ZooError
 from zoo.jobs.answering import TOO_LARGE
 from zoo.jobs.media import MediaFiles
-from zoo.jobs.row_hash import RowHash, RowHasher, carried_hash, request_hash
-from zoo.jobs.rows import UNWRITABLE, Record, Task, key_of
+from zoo.jobs.row_hash import RowHash, RowHasher, carried_hash, carried_hashes, request_hash
+from zoo.jobs.rows import TOOL_CALLS, UNWRITABLE, Record, Task, key_of
 
 _LEFT = "FROM results WHERE error IS NULL AND key NOT IN (SELECT key FROM rows)"
 
@@ -59,7 +60,7 @@ class Ledger:
         known, row_hash = self.result(record["id"]), RowHash.parse(record["row_hash"])
         if known is None or known.error is not None or (row_hash.content and not known.row_hash.content):
             error = json.dumps(record["error"]) if "error" in record else None
-            values = str(row_hash), carried_hash(record), error, record.get("finish_reason") == "length"
+            values = str(row_hash), carried_hashes(record), error, record.get("finish_reason") == "length"
             self._run(
                 "INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?)", key_of(record["id"]), *values, *span
             )
@@ -92,8 +93,8 @@ class Ledger:
 class Resumer:
     """An answer to another row is refused with `JobError`: by `keeps`, by a later call of it, or by `finish`."""
 
-    def __init__(self, files: MediaFiles, retry_errors: bool) -> None:
-        self._files, self._retry_errors = files, retry_errors
+    def __init__(self, files: MediaFiles, retry_errors: bool, has_tools: bool) -> None:
+        self._files, self._retry_errors, self._has_tools = files, retry_errors, has_tools
         self._threads = ThreadPoolExecutor(_CHECKS_AT_ONCE, "zoo-resuming")
         self._checks: collections.deque[Future[str | None]] = collections.deque()
         self._unchecked, self._reason = 0, ""
@@ -104,7 +105,7 @@ class Resumer:
         change = None
         if stored.request != request_hash(task):
             change = "its request differs"
-        elif known.carried != carried_hash(json.loads(encode_line(task.record({})))):
+        elif not self._copies_alike(known, task):
             change = "a field that its record copies differs"
         if known.error is not None:
             # These errors can be cured without changing the row, and cost nothing to meet again.
@@ -136,6 +137,15 @@ class Resumer:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _copies_alike(self, known: Result, task: Task) -> bool:
+        """Where tools are offered, a row's own "tool_calls" are renamed. The first release never renamed them."""
+        as_is, renamed = known.carried.split(":")
+        toolless = dataclasses.replace(task, fields={key: one for key, one in task.fields.items() if key != "tools"})
+        if as_is == carried_hash(json.loads(encode_line(toolless.record({})))):
+            return True
+        is_offered = self._has_tools or "tools" in task.fields
+        return is_offered and renamed == carried_hash(json.loads(encode_line(task.record({TOOL_CALLS: None}))))
 
     def _check(self, known: Result, task: Task, hasher: RowHasher) -> str | None:
         """Returns why the media could not be checked, if so."""

@@ -121,11 +121,15 @@ def request_hash(task: Task) -> str:
 def carried_hash(record: Record) -> str:
     """Of the fields that a stored record copied from its row. A table's gaps, and its 1.0 for 1, make no difference."""
     carried = {name: value for name, value in record.items() if name not in RESULT_KEYS and value is not None}
-    # The first release copied a row's own tool calls under their name, which is now a result's.
-    for name in (SEGMENTS, TOOL_CALLS, f"input_{TOOL_CALLS}"):
-        carried.pop(name, None)
+    carried.pop(SEGMENTS, None)
     numbers = json.loads(json.dumps(carried), parse_float=lambda text: int(x) if (x := float(text)).is_integer() else x)
     return digest(json.dumps(numbers, sort_keys=True).encode())
+
+
+def carried_hashes(record: Record) -> str:
+    """Its "tool_calls" may be the row's own or the reply's, so this has a digest for either reading."""
+    own = carried_hash(record)
+    return f"{own}:{carried_hash(record | {TOOL_CALLS: None}) if TOOL_CALLS in record else own}"
 
 
 def _digest_in_memory(source: Any) -> str:
