@@ -166,6 +166,23 @@ def test_a_missing_column_is_an_error_on_opening(tmp_path, layout, message):
             open_rows(data, Columns(TO_ANSWER, **layout))
 
 
+def test_json_lines_lack_a_column_only_if_every_row_does(tmp_path):
+    gaps = [{"id": number} for number in range(300)]
+    assert values(write_rows(tmp_path / "in.jsonl", [*gaps, {"prompt": "?"}])) == [*gaps, {"prompt": "?"}]
+    with pytest.raises(zoo.InputError, match='has no "prompt"'):
+        values(write_rows(tmp_path / "in.jsonl", gaps))
+
+
+def test_files_at_any_depth_are_shown_or_give_way_to_their_paths():
+    file = {"bytes": b"?", "path": "a.png"}
+    chat = [{"role": "user", "content": [{"type": "image", "image": file}]}]
+    table = pa.Table.from_pylist([{"chat": chat, "notes": {"size": 1, "views": [None, file]}}])
+    with pytest.warns(UserWarning, match='"notes" holds bytes'):
+        (row,) = values(table, columns={"messages": "chat"})
+    assert (row["messages"], row["notes"]) == (chat, {"size": 1, "views": [None, "a.png"]})
+    assert row["chat"] == [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]
+
+
 WITHOUT_PYARROW = """
 import sys
 sys.modules["pyarrow"] = None

@@ -51,7 +51,9 @@ def test_a_file_reads_as_the_clean_one(tmp_path, content):
     assert values(saved(tmp_path, content, "in.CSV"), prompt=ASK) == ROWS
 
 
-@pytest.mark.parametrize("title", ["Parts, May; north\n\n", "Part\n", "Report,,,\n,,,\n", "By:,Ann,on,Monday\n"])
+@pytest.mark.parametrize(
+    "title", ["Parts, May; north\n\n", "Part\n", "Report,,,\n,,,\n", "By:,Ann,on,Monday\n", "Part,all\n"]
+)
 @pytest.mark.parametrize("table", [CLEAN, SEMICOLONS], ids=["commas", "semicolons"])
 def test_a_title_is_passed_over_with_a_warning(tmp_path, title, table):
     file = saved(tmp_path, title + table)
@@ -88,6 +90,7 @@ def test_a_bad_row_fails_alone(tmp_path):
     ("name", "content", "message"),
     [
         ("in.csv", "id,question\n1,a\n", 'has no "prompt" or .* only "id", "question"; give a prompt'),
+        ("in.csv", '{"prompt": "JSON, and no rows below it"}\n', 'has no "prompt"'),
         ("in.csv", "prompt,Note,note\na,b,c\n", 'two columns named "note"'),
         ("in.csv", b"PK\x03\x04\x00\x00\xff\xfe", "not text in UTF-8"),
         ("in.xlsx", b"PK\x03\x04", "is a workbook; save"),

@@ -4,6 +4,7 @@ import shutil
 
 import pandas
 import pytest
+from PIL import Image
 
 import zoo
 from tests.jobs.test_rows import SEEING, encoded
@@ -48,6 +49,24 @@ def test_the_command_goes_from_a_sheet_to_a_sheet_and_resumes(dense, tmp_path, c
     assert list(found.id) == ["007", "008"] and list(found.choices) == ["red or blue", "up or down"]
     with pytest.raises(zoo.JobError, match='prompt template was "Pick'):
         dense.run_job(sheet, table, prompt="Take {choices}", columns={"id": "sku"}, **OPTIONS)
+
+
+def test_programs_of_the_first_release_get_their_records(dense, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"id": 1}\n')
+    with pytest.warns(UserWarning, match='has no "prompt"'):
+        assert dense.run_job(tmp_path / "in.jsonl", tmp_path / "out.jsonl", **OPTIONS).failed == 1
+    datasets = pytest.importorskip("datasets")
+    data = datasets.Dataset.from_list([{"prompt": "Hi", "photo": {"bytes": encoded(0)}, "blob": b"?"}])
+    with pytest.warns(UserWarning, match="not shown the column"):
+        (record,) = dense.generate_rows(data.cast_column("photo", datasets.Image()), **OPTIONS)
+    assert isinstance(record["photo"], Image.Image) and record["blob"] == b"?"
+
+
+def test_a_change_in_a_rows_own_tool_calls_is_noticed(dense, tmp_path):
+    dense.run_job([{"prompt": "Hi", "tool_calls": "old"}], tmp_path / "out.jsonl", **OPTIONS)
+    for calls in ("new", None):
+        with pytest.raises(zoo.JobError, match="a field that its record copies differs"):
+            dense.run_job([{"prompt": "Hi", "tool_calls": calls}], tmp_path / "out.jsonl", **OPTIONS)
 
 
 def test_records_under_the_name_of_a_table_stay_records(dense, tmp_path):

@@ -36,8 +36,13 @@ from zoo.speech import Transcriber
 Location = str | os.PathLike[str]
 
 
-def rows_to_answer(rows: Any, prompt: str | None, columns: Any, carry: Any) -> Source:
-    layout = Columns(TO_ANSWER, columns, carry, prompt=prompt)
+def rows_to_answer(
+    rows: Any, prompt: str | None, columns: Any, carry: Any, *, stored: bool = True, strict: bool = False
+) -> Source:
+    """Being `strict` is for a command, which can still spare itself the loading of a model."""
+    layout = Columns(
+        TO_ANSWER._replace(copies=stored, as_given=not stored, strict=strict), columns, carry, prompt=prompt
+    )
     for name in layout.carry.intersection(REQUEST_KEYS):
         raise InputError(f'"{name}" is always read, so it cannot be in carry')
     return open_rows(rows, layout)

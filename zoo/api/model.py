@@ -227,7 +227,7 @@ class Model:
             pages: Answer each page of a row's PDF or TIFF file in a record of its own.
             language, segment_seconds: As in `transcribe`, for rows that have "audio" and no prompt.
         """
-        return jobs.generate_rows(self, jobs.rows_to_answer(rows, prompt, columns, carry), options)
+        return jobs.generate_rows(self, jobs.rows_to_answer(rows, prompt, columns, carry, stored=False), options)
 
     @with_auto_axes
     def run_job(

@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
 
     from zoo.api.jobs import check_output, rows_to_answer
 
-    source = rows_to_answer(args.input, args.prompt, columns_option(args), args.carry)
+    source = rows_to_answer(args.input, args.prompt, columns_option(args), args.carry, strict=True)
     check_output(source, args.output, args.host_count or 1)
     if args.no_compilation_cache:
         jax.config.update("jax_enable_compilation_cache", False)

@@ -1,8 +1,11 @@
 """From the columns that a user's data has to the fields that a job or a run reads."""
 
 import contextlib
+import datetime
 import functools
+import numbers
 import os
+import uuid
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -18,17 +21,23 @@ from zoo.errors import InputError
 from zoo.inputs.cells import from_cell
 from zoo.inputs.messages import is_given
 
+_NAMES_LISTED = 30
+_WRITABLE = str, numbers.Number, os.PathLike, datetime.date, datetime.time, datetime.timedelta, uuid.UUID
+
 
 class Needs(NamedTuple):
     """A row must have all the fields of one of `ways`. `media` says which files of a folder are rows.
 
-    A job `copies` the other fields to its output.
+    A job `copies` the other fields to its output, which cannot hold files, or hands them back `as_given`.
+    Unless `strict`, JSON Lines that lack the fields are only rows that fail.
     """
 
     ways: tuple[tuple[str, ...], ...]
     remedy: str
     media: Mapping[str, str] = MEDIA
     copies: bool = True
+    as_given: bool = False
+    strict: bool = True
 
 
 _ASK = "give a prompt such as --prompt 'Is the {part} damaged?'"
@@ -44,6 +53,7 @@ TO_LEARN = Needs(
 
 # Each name of a field of media, with the one that holds a list.
 _MEDIA_FIELDS = {name: f"{kind}s" for kind in ("image", "video", "audio") for name in (kind, f"{kind}s")}
+_MESSAGE_FIELDS = ("messages", "conversations")
 # What a cell of a CSV file may spell as JSON. Other fields are text, or read their own JSON.
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(("messages", "conversations", "choices", "guided_choice", "stop", "stop_token_ids"), list),
@@ -86,9 +96,19 @@ class Columns:
 
     def is_header(self, names: Collection[str]) -> bool:
         # A fixed prompt asks for no column, and then the media mark the header.
-        return not self.missing(names) and bool(self._named or not self._made or {"id", *_MEDIA_FIELDS} & set(names))
+        return not self._missing(names) and bool(self._named or not self._made or {"id", *_MEDIA_FIELDS} & set(names))
 
-    def missing(self, names: Collection[Any]) -> tuple[str, str] | None:
+    def complaint(self, source: str, names: Collection[Any]) -> str | None:
+        """Why a source with these columns cannot be used, if so."""
+        if (missing := self._missing(names)) is None:
+            return None
+        listed = [f'"{name}"'[:60] for name in names][:_NAMES_LISTED] + ["..."] * (len(names) > _NAMES_LISTED)
+        return f"{source} has no {missing[0]}, only {', '.join(listed) or 'bare values'}; {missing[1]}"
+
+    def stays_as_given(self, name: str) -> bool:
+        return self.needs.as_given and name not in _MEDIA_FIELDS and folded(name) not in map(folded, self._named)
+
+    def _missing(self, names: Collection[Any]) -> tuple[str, str] | None:
         """What rows with these columns lack, and the remedy."""
         for name in self._named:
             if _key_in(names, name) is None:
@@ -113,7 +133,7 @@ class Columns:
         """A record cannot hold a file, so of a column of files that the model is not shown only the paths go on."""
         for row in rows:
             cells = row.value if isinstance(row.value, Mapping) and self.needs.copies else {}
-            unread = [k for k in cells if (k not in _MEDIA_FIELDS or k in self.carry) and _holds_files(cells[k])]
+            unread = [key for key in cells if not self._is_shown(key) and _holds_files(cells[key])]
             for key in set(unread) - self.carry:
                 self._warn(key, f'the column "{key}" holds bytes, which are neither read nor copied')
             yield row._replace(value={**cells, **{key: _paths_of(cells[key]) for key in unread}}) if unread else row
@@ -122,11 +142,14 @@ class Columns:
         """Were a picture's column not named, every answer would be a guess."""
         if not isinstance(row, Mapping) or not self.needs.media:
             return
-        if {*row, *self._made}.isdisjoint({*_MEDIA_FIELDS, "messages", "conversations"}):
+        if {*row, *self._made}.isdisjoint({*_MEDIA_FIELDS, *_MESSAGE_FIELDS}):
             known = {"id", *(name for way in self.needs.ways for name in way), *self.only_data}
             for name, cell in row.items():
                 if folded(name) not in known and (kind := _kind_of(cell)):
                     self._warn(name, f'the model is not shown the column "{name}"; to show it: --column {kind}={name}')
+
+    def _is_shown(self, key: Any) -> bool:
+        return key in (*_MEDIA_FIELDS, *_MESSAGE_FIELDS, "prompt") and key not in self.carry
 
     def _arranged(self, row: Row) -> Row:
         """A row that fails still gets the fields that can be made, above all its id."""
@@ -171,7 +194,7 @@ class Columns:
         """The row, with "input_" before the name of each field whose place a made one takes."""
         replaced = self._made | ({"messages"} if "prompt" in self._made else set())
         used, kept = {_key_in(row, name) for name in self._named}, {}
-        shown = {_key_in(row, name) for field in _MEDIA_FIELDS for name in self._columns.get(field, ())}
+        shown = {_key_in(row, name) for field in filter(self._is_shown, self._columns) for name in self._columns[field]}
         for key, cell in row.items():
             name = key
             if _MEDIA_FIELDS.get(key, key) in replaced:
@@ -230,25 +253,41 @@ def _listed(cell: Any) -> list[Any]:
     return list(cell) if isinstance(cell, list | tuple) else [cell] if is_given(cell) else []
 
 
-def _holds_files(cell: Any) -> bool:
-    """Whether it has their contents, and not just their paths."""
-    if isinstance(cell, str | int | float | None):
-        return False
+def _is_file(cell: Any) -> bool:
+    """Whether it has a file's contents, and not just its path."""
     if isinstance(cell, Mapping):
         return isinstance(cell.get("bytes"), bytes) or cell.keys() >= {"array", "sampling_rate"}
-    if isinstance(cell := from_cell(cell), list | tuple):
-        return bool(cell) and _holds_files(cell[0])
     return isinstance(cell, bytes | bytearray | memoryview | Image.Image)
 
 
+def _holds_files(cell: Any) -> bool:
+    """At any depth."""
+    if isinstance(cell, str | int | float | None):
+        return False
+    inner = (
+        cell.values()
+        if isinstance(cell := from_cell(cell), Mapping)
+        else cell
+        if isinstance(cell, list | tuple)
+        else ()
+    )
+    return _is_file(cell) or any(map(_holds_files, inner))
+
+
 def _paths_of(cell: Any) -> Any:
-    if isinstance(cell := from_cell(cell), list | tuple):
+    """With each file's path in its place, or None."""
+    # A named tuple, such as a recording with its rate, is one source.
+    if type(cell := from_cell(cell)) in (list, tuple):
         return [_paths_of(one) for one in cell]
-    return cell.get("path") if isinstance(cell, Mapping) else cell if isinstance(cell, str | os.PathLike) else None
+    if not isinstance(cell, Mapping):
+        return cell if isinstance(cell, _WRITABLE) else None
+    if _is_file(cell) or cell.keys() == {"bytes", "path"}:
+        return cell.get("path")
+    return {key: _paths_of(one) for key, one in cell.items()}
 
 
 def _kind_of(cell: Any) -> str | None:
     """Of the media that a cell holds or names."""
     path = next(iter(_listed(_paths_of(cell))), None)
     kind = MEDIA.get(suffix_of(os.fsdecode(path))) if isinstance(path, str | os.PathLike) else None
-    return kind or ("image" if _holds_files(cell) else None)
+    return kind or ("image" if any(map(_is_file, _listed(from_cell(cell)))) else None)

@@ -22,9 +22,8 @@ from zoo.inputs.sources import source_name
 
 PARQUET, SHEETS = (".parquet", ".parq", ".pq"), (".csv", ".tsv", ".tab")
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
-# JSON Lines have no header, so a column is missing if none of this many rows has it.
+# So many rows are held while the columns are looked for.
 _ROWS_LOOKED_AT = 256
-_NAMES_LISTED = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +59,7 @@ def open_rows(data: Any, columns: Columns) -> Source:
     if isinstance(data, Mapping) and any(map(is_data_set, data.values())):
         raise InputError(f"the data set has the splits {', '.join(map(str, data))}; give one of them")
     if is_table(data) or is_data_set(data):
-        found = rows_of_data_set(data) if is_data_set(data) else numbered(rows_of(data))
+        found = rows_of_data_set(data, columns.stays_as_given) if is_data_set(data) else numbered(rows_of(data))
         rows = columns.without_unread_bytes(columns.arranged(_checked(found, columns, "the table")))
     elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
         # A caller's generator is left alone until its rows are due, unless columns of it were named.
@@ -124,7 +123,9 @@ def _of_tables(name: str, root: str, files: Mapping[str, str], columns: Columns)
         rows, path = _read(location, columns), files[location]
         if _format(location) in PARQUET and (partition := _partition(path)):
             rows = (row._replace(value=partition | row.value) for row in rows)
-        rows = _checked(rows, columns, source_name(location, "file"))
+        file = source_name(location, "file")
+        is_lines = _format(location) not in (*PARQUET, *SHEETS, *WORKBOOKS)
+        rows = _checked_lines(rows, columns, location) if is_lines else _checked(rows, columns, file)
         rows = (row._replace(place=f"{row.place} of {path}") for row in rows) if len(files) > 1 else rows
         if _format(location) in SHEETS:
             return columns.typed(columns.arranged(rows))
@@ -152,7 +153,7 @@ def _read(location: str, columns: Columns, *, quiet: bool = False) -> Iterator[R
     if (suffix := _format(location)) in WORKBOOKS:
         raise InputError(f"{source_name(location, 'file')} is a workbook; save its sheet as CSV UTF-8")
     if suffix in SHEETS:
-        return read_sheet(location, columns.is_header, quiet=quiet)
+        return read_sheet(location, columns, quiet=quiet)
     return read_parquet(location) if suffix in PARQUET else read_lines(location)
 
 
@@ -164,20 +165,40 @@ def _partition(path: str) -> dict[str, str | None]:
 
 def _checked(rows: Iterator[Row], columns: Columns, name: str) -> Iterator[Row]:
     """The same rows, once the first of them are seen to have the columns."""
-    seen, names = [], dict[Any, None]()
-    for row in itertools.islice(rows, _ROWS_LOOKED_AT):
-        seen.append(row)
-        value = from_cell(row.value)
+    rows, first = itertools.tee(rows)
+    if problem := _complaint(itertools.islice(first, _ROWS_LOOKED_AT), columns, name):
+        raise InputError(problem)
+    return rows
+
+
+def _checked_lines(rows: Iterator[Row], columns: Columns, location: str) -> Iterator[Row]:
+    """JSON Lines have no header, so a column is missing only if every row lacks it. A pipe cannot be read to see."""
+    name, (rows, first) = source_name(location, "file"), itertools.tee(rows)
+    if not (problem := _complaint(itertools.islice(first, _ROWS_LOOKED_AT), columns, name)):
+        return rows
+    is_certain = next(first, None) is None
+    if not (columns.needs.strict or columns.settings) or not (is_certain or _is_stored(location)):
+        warnings.warn(problem if is_certain else f"by its first {_ROWS_LOOKED_AT} rows, {problem}", stacklevel=2)
+    elif is_certain or _complaint(read_lines(location), columns, name):
+        raise InputError(problem)
+    return rows
+
+
+def _is_stored(location: str) -> bool:
+    return not is_local(location) or os.path.isfile(location.removeprefix("file://"))
+
+
+def _complaint(rows: Iterable[Row], columns: Columns, name: str) -> str | None:
+    """Reads until the rows have shown all the columns."""
+    names, error, is_empty = dict[Any, None](), None, True
+    for row in rows:
+        value, error, is_empty = from_cell(row.value), error or row.error, False
         names |= dict.fromkeys(value if isinstance(value, Mapping) else ())
         # A bare string is a whole prompt or text.
-        if (isinstance(value, str) and not columns.settings) or (names and not columns.missing(names)):
+        if (isinstance(value, str) and not columns.settings) or (names and not columns.complaint(name, names)):
             columns.warn_of_unread_media(value)
-            break
-    else:
-        if not names and (errors := [row.error for row in seen if row.error]):
-            hint = " (only a file whose name ends in .csv, .tsv or .parquet is read as such)"
-            raise InputError(f"no row can be read: {errors[0]}{hint if 'not valid JSON' in errors[0] else ''}")
-        if seen and (missing := columns.missing(names)):
-            listed = [f'"{key}"'[:60] for key in names][:_NAMES_LISTED] + ["..."] * (len(names) > _NAMES_LISTED)
-            raise InputError(f"{name} has no {missing[0]}, only {', '.join(listed) or 'bare values'}; {missing[1]}")
-    return itertools.chain(seen, rows)
+            return None
+    if error and not names:
+        hint = " (only a file whose name ends in .csv, .tsv or .parquet is read as such)"
+        return f"no row can be read: {error}{hint if 'not valid JSON' in error else ''}"
+    return None if is_empty else columns.complaint(name, names)

@@ -1,21 +1,22 @@
-"""CSV and TSV as spreadsheets save them. Every cell is text, so that 007 stays 007."""
+"""CSV and TSV as spreadsheets save them. Every cell is text, so that 007 stays 007.
+
+pyarrow's reader will not do: after a quote that is never closed, it takes all later rows for one cell without a word.
+"""
 
 import collections
 import csv
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
+from zoo.data.columns import Columns
 from zoo.data.row import Row, folded
 from zoo.data.storage import explained
 from zoo.data.text import MAX_LINE_CHARACTERS, is_text, open_text
 from zoo.errors import InputError
 from zoo.inputs.sources import source_name
-
-# Whether a row of these names has the columns that are looked for.
-IsHeader = Callable[[Sequence[str]], bool]
 
 _SEPARATORS = ",;\t|"
 # In a file of one column, commas and semicolons are part of the text.
@@ -37,7 +38,7 @@ class _Header(NamedTuple):
         return sum(1 for cell in self.cells if cell.strip())
 
 
-def read_sheet(location: str, is_header: IsHeader, *, quiet: bool = False) -> Iterator[Row]:
+def read_sheet(location: str, columns: Columns, *, quiet: bool = False) -> Iterator[Row]:
     """Column names come in lower case, and an empty cell is None."""
     name = source_name(location, "file")
     # The module has one limit for the whole process, and its own is shorter than many a document.
@@ -45,9 +46,11 @@ def read_sheet(location: str, is_header: IsHeader, *, quiet: bool = False) -> It
     with explained("read", location), open_text(location) as file:
         lines = _lines(file, name)
         head = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
-        if (header := _find_header(head, is_header)) is None:
+        if (header := _find_header(head, columns)) is None:
             return
         names = _names(header, name)
+        if problem := columns.complaint(name, names):
+            raise InputError(problem)
         above = [line for line in head[: header.start] if line.strip(f'{_SEPARATORS}" \n')]
         if not quiet and (titles := [line for line in above if not _EXCEL_HINT.fullmatch(line)]):
             title = titles[0].strip(f"{_SEPARATORS} \n")[:60]
@@ -64,17 +67,17 @@ def _lines(file: IO[str], name: str) -> Iterator[str]:
         yield line.lstrip("\ufeff")
 
 
-def _find_header(head: Sequence[str], is_header: IsHeader) -> _Header | None:
-    """The first row that has the wanted columns, under any separator. Failing that, the first of the usual width."""
+def _find_header(head: Sequence[str], columns: Columns) -> _Header | None:
+    """The first of the longest rows that have the wanted columns. Failing that, the first of the usual length."""
     hint = _EXCEL_HINT.fullmatch(head[0]) if head else None
     readings = [rows for separator in (hint[1] if hint else _SEPARATORS) if (rows := _read_head(head, separator))]
     found = []
     for rows in readings:
         for row, below in zip(rows, [*rows[1:], rows[-1]], strict=True):
-            if is_header([folded(cell) for cell in row.cells]):
+            if columns.is_header([folded(cell) for cell in row.cells]):
                 # A title may be the very name of a column, so a row that heads several columns comes first.
                 heads_several = row.width > 1 and len(below.cells) > 1
-                found.append((not heads_several, row.start, -len(row.cells), row))
+                found.append((not heads_several, -len(row.cells), row.start, row))
     header = min(found)[-1] if found else max(map(_likeliest_header, readings), default=(None,))[-1]
     return header._replace(separator=_NO_SEPARATOR) if header and len(header.cells) == 1 and not hint else header
 

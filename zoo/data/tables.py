@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 import importlib.util
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from zoo.data.row import Row
@@ -56,13 +56,14 @@ def is_data_set(value: Any) -> bool:
     return hasattr(value, "cast_column") and hasattr(value, "features")
 
 
-def rows_of_data_set(data: Any) -> Iterator[Row]:
+def rows_of_data_set(data: Any, stays_decoded: Callable[[str], bool]) -> Iterator[Row]:
     """Media stay files, so that they need none of that library's decoders, and a broken one fails only its row."""
     # A transform of the user's expects them decoded.
     features = {} if getattr(data, "format", {}).get("type") == "custom" else data.features or {}
     for name, feature in features.items():
         # Stored outputs know a row's "images" in the form in which the set gives them.
-        if type(feature).__name__ in ("Image", "Video", "Audio", "Pdf") and feature.decode and name != "images":
+        is_decoded = type(feature).__name__ in ("Image", "Video", "Audio", "Pdf") and feature.decode
+        if is_decoded and name != "images" and not stays_decoded(name):
             data = data.cast_column(name, dataclasses.replace(feature, decode=False))
     if not hasattr(data, "__len__"):
         yield from numbered(data)

@@ -1,6 +1,5 @@
 """Text files, from a path or a URL."""
 
-import codecs
 import contextlib
 import gzip
 import io
@@ -20,7 +19,7 @@ def open_text(location: str) -> Iterator[io.TextIOWrapper]:
         file: Any = io.BufferedReader(_Reader(source), 2**16)
         if file.peek(2).startswith(b"\x1f\x8b"):
             file = gzip.GzipFile(fileobj=file)
-        yield io.TextIOWrapper(file, _encoding(file.peek(4)[:4]), errors="surrogateescape")
+        yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
 
 
 def is_text(line: str) -> bool:
@@ -29,14 +28,6 @@ def is_text(line: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
-
-
-def _encoding(opening: bytes) -> str:
-    if opening.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return json.detect_encoding(opening)
 
 
 class _Reader(io.RawIOBase):
