@@ -239,7 +239,7 @@ def test_replies_streams_conversations_and_records(dense, tmp_path):
 
     chat = dense.chat(**options)
     chat.send("Time?")
-    assert chat.messages[-1] == {"role": "assistant", "content": "I will look.", "tool_calls": reply.tool_calls}
+    assert chat.messages[-1] == {"role": "assistant", "content": text, "tool_calls": reply.tool_calls}
     again = chat.send({"role": "tool", "tool_call_id": reply.tool_calls[0]["id"], "content": "noon"})
     assert again.tool_calls[0]["id"] != reply.tool_calls[0]["id"]
     shown = dense.tokenizer.decode(dense.prepare(chat.messages[:3]).token_ids[0])

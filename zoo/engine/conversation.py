@@ -59,7 +59,8 @@ class Conversation:
         reply = yield from self._engine.follow(request)
         if self.messages is not earlier:
             raise InputError("the conversation moved on while this stream was open; send its message again")
-        self.messages = [*messages, reply.message]
+        # Programs look for calls in this content. The template is shown each of them once.
+        self.messages = [*messages, reply.message | {"content": reply.text}]
         return reply
 
     def __repr__(self) -> str:
