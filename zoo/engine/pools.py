@@ -62,7 +62,7 @@ class Pools:
         pixels = power_of_two(max(other.pixels for other in everyone))
         while slots >= fewest:
             shape = slots, capacity if slots > 1 else lone_capacity(self._runner, capacity)
-            if self._room.spare_beside_prefill(shapes, shape, pixels) >= set_aside:
+            if self._room.spare_beside_prefill(shapes, shape, pixels, self.serving) >= set_aside:
                 return self._made(old, request.lane, *shape)
             slots = power_of_two(slots) // 2
         # The plan's work space is an estimate from above, and with nobody to wait for it is worth a try.

@@ -110,10 +110,11 @@ class Room:
         """Whether one row of this length fits by itself."""
         return self.spare([(1, capacity_bucket(tokens))], power_of_two(pixels)) >= 0
 
-    def spare_beside_prefill(self, others: Iterable[Shape], shape: Shape, pixels: int) -> float:
+    def spare_beside_prefill(self, others: Iterable[Shape], shape: Shape, pixels: int, serving: bool = False) -> float:
         """Beside a batch of several rows waits a group of short prompts, or a long one."""
         slots, capacity = shape
-        waiting = [(min(max(slots // 2, 1), _LARGEST_GROUP), 1), (1, capacity)] if slots > 1 else []
+        rows = min(max(slots // 2, 1), served_group_size(slots) if serving else slots, _LARGEST_GROUP)
+        waiting = [(rows, 1), (1, capacity)] if slots > 1 else []
         return self.spare([*others, shape, *waiting], pixels)
 
 
