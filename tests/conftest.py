@@ -25,12 +25,18 @@ os.environ["ZOO_COMPILATION_CACHE"] = "0"
 gc.set_threshold(50_000, 20)
 
 
-# These import the references at their top. Everything else runs, or skips itself, without them.
-if importlib.util.find_spec("torch") is None:
-    collect_ignore = [
+# The tests that import each of these packages at their top. Everything else runs, or skips itself, without them.
+_NEEDED_BY = {
+    "torch": [
         "vae",
         *(f"inputs/test_{name}.py" for name in ("chat", "images", "media_settings", "tokenizer", "video")),
-    ]
+    ],
+    "pyarrow": ["data/test_reader.py", "jobs/test_export.py", "jobs/test_tables.py", "parity/test_retrieval.py"],
+    "pandas": ["data/test_reader.py", "jobs/test_tables.py"],
+    "gguf": ["checkpoint/test_llama_cpp.py"],
+    "openai": ["serving/test_server.py"],
+}
+collect_ignore = [path for name, paths in _NEEDED_BY.items() if not importlib.util.find_spec(name) for path in paths]
 
 
 @pytest.fixture(autouse=True)
