@@ -6,6 +6,7 @@ from PIL import Image
 import zoo
 from tests.support.jobs import write_rows
 from tests.support.sound import recording, sound
+from tests.support.tasks import write_task
 from tests.support.tiny import DENSE, SPEECH, edit_json, write_checkpoint, write_embedding_files
 from tests.support.tokenizer import put_around
 from tests.support.video import write_video
@@ -31,6 +32,8 @@ def write_files(folder):
     write_rows(folder / "corpus.jsonl", [{"text": "A hinge." * count} for count in range(1, 4)])
 
     (folder / "parts.csv").write_text("sku,part,photo\n007,hinge,part.jpg\n008,sign,sign.jpg\n")
+
+    write_task(folder, "quiz")
 
     (folder / "bucket").mkdir()
     for rows in ("rows.jsonl", "bucket/rows.jsonl"):

@@ -47,6 +47,9 @@ assert zoo.families.registry.read_config(write_config(config)) == config
     ),
     "drama3": Setting(claims="assert tokens.shape == (8, 1) and set(tokens[:, 0].tolist()) <= {4, *range(300, 384)}"),
     "engine": Setting(_MODEL, "assert check.reply.text in ('yes', 'no') and story.done and not engine.busy"),
+    "evaluation": Setting(
+        "import lm_eval.tasks", "assert round(3 * accuracy, 6) in range(4) and len(results['samples']['quiz']) == 3"
+    ),
     "extending": Setting(claims="assert means.shape == (1, 4, 8) and reply.prompt_tokens == 6"),
     "interface": Setting(claims="assert logits.shape == (1, 384) and len(replies) == 2 and len(chat.messages) == 5"),
     "media": Setting(

@@ -16,7 +16,7 @@ _MODELS = (
     "Qwen/Qwen3.5-9B",
     "Qwen/Qwen3.5-35B-A3B",
     "fishaudio/drama-3",
-    "inclusionAI/Ling-3.0-tiny",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
 )
 REPLACEMENTS = {
     **dict.fromkeys(_MODELS, "demo"),
@@ -35,12 +35,19 @@ REPLACEMENTS = {
     "--resize 1024 --crop 1024": "--resize 32 --crop 32",
     "resize=256, crop=256": "resize=32, crop=32",
     "SIDE = 256": "SIDE = 96",
-    ".resize((224, 224))": ".resize((64, 64))",
+    "512 * 512}}": "64 * 64}}",
+    # With a token for each byte, both would begin with the same one.
+    '(" Paris", " Rome")': '("Paris", "Rome")',
     # Enough to show that the research page's hybrid learns.
     "in range(150)": "in range(25)",
-    # The toy learns more slowly.
-    "MODELS[-1:], 30": "MODELS[-1:], 100",
-    "learning_rate=1e-3": "learning_rate=5e-3",
+    # Enough for the notebooks' recall to be learnt, and for each kind of post-training to move.
+    "= 8, 16, 300": "= 8, 16, 150",
+    "DPO_STEPS = 8, 20": "DPO_STEPS = 4, 4",
+    # lm-eval's own tasks need the hub.
+    "arc_easy,hellaswag": "quiz.yaml",
+    "gsm8k": "quiz.yaml",
+    'tasks=["arc_easy"]': 'tasks=["quiz.yaml"], task_manager=lm_eval.tasks.TaskManager(include_defaults=False)',
+    '["arc_easy"]': '["quiz"]',
 }
 
 

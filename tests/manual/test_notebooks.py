@@ -1,12 +1,15 @@
-"""Every cell of every notebook runs, with the demo's models in place of the published ones."""
+"""Every cell of every notebook runs, with tiny models in place of the published ones."""
 
 import importlib.metadata
 import importlib.util
 import os
+import re
 import shlex
 import subprocess
 import textwrap
+from collections.abc import Callable
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import nbclient
 import nbformat
@@ -15,60 +18,95 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 from tests.manual.pages import NOTEBOOKS
 from tests.manual.stand_ins import example_environment, with_stand_ins
+from tests.support.gguf_files import model_keys, model_tensors, random_blocks, widened, write
+from tests.support.tiny import DENSE, write_checkpoint
 
-# Notebook -> its devices, its pictures, and a last cell that checks what it computed.
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def write_dense(folder):
+    """Like that model, and unlike the demo, it has dense feed-forwards and the same heads in each layer."""
+    write_checkpoint(DENSE, folder / SMOLLM)
+
+
+def write_gguf(folder):
+    """Of one packed type, since each compiles its own programs."""
+    shapes = {name: values.view("float32").shape for name, (values, _) in widened(model_tensors()).items()}
+    kinds = {name: "Q4_K" if len(shape) > 1 else "F32" for name, shape in shapes.items()}
+    tensors = {name: (random_blocks(shapes[name], kind, seed), kind) for seed, (name, kind) in enumerate(kinds.items())}
+    write(folder / "granite-Q4_K_M.gguf", model_keys(), tensors)
+
+
+class Expected(NamedTuple):
+    """`checks` is a last cell. `write` makes a model for the notebook to find in its folder, under its real name."""
+
+    pictures: int
+    checks: str
+    write: Callable | None = None
+
+
 EXPECTED = {
-    "1_images_and_video": (
-        1,
-        3,
+    "1_photographs": Expected(
+        2,
         """
-        import dataclasses
-        assert len(drawn.patches) == len(json.loads(located.text)) >= 1
-        assert all(0 <= side <= 600 for patch in drawn.patches for side in patch.get_bbox().extents)
-        assert len(video.frames) == 6 and len(chat.messages) == 4
-
-        # The toy's boxes mean nothing, so known ones are drawn too: the spoon, in each family's units.
-        seen = (dataclasses.replace(located.media[0], width=300, height=100),)
-        for family, spoon in (("qwen3_5", [540, 160, 710, 820]), ("qwen2_5_vl", [162, 16, 213, 82])):
-            reply = dataclasses.replace(located, text=json.dumps([{"bbox_2d": spoon, "label": "spoon"}]), media=seen)
-            axis = draw_boxes(photograph, boxes_in_pixels(reply, photograph, family))
-            np.testing.assert_allclose(axis.patches[0].get_bbox().extents, [324, 64, 426, 328])
-            assert axis.texts[0].get_text() == "spoon"
+        assert len(chat.messages) == 4 and 0 < reply.cached_tokens < reply.prompt_tokens
+        assert answer["drink"] in fields["drink"]["enum"] and answer["spoons"] in range(10)
+        np.testing.assert_allclose([sum(bar.get_width() for bar in axis.patches) for axis in below], 1)
         """,
     ),
-    "2_inside_the_hybrid_moe": (
+    "2_a_job_from_a_folder": Expected(
         1,
-        3,
         """
-        assert tokens.shape == (24,) and 0 <= bits.min() <= bits.max() <= np.log2(384)
-        assert all(load.shape == (2, 8) for load in loads.values())
-        assert [sorted({bar.get_width() for bar in axis.patches}) for axis in axes] == [[2], [8], [96], [1]]
+        assert (summary.answered, summary.failed, summary.resumed) == (6, 1, 3)
+        assert table.dropna(subset="error").id.tolist() == ["outdoors/broken.jpg"]
+        assert [text.strip() in ("Yes", "No") for text in pandas.read_csv("checks.csv").text] == [True] * 6
         """,
     ),
-    "3_the_vae": (
-        1,
+    "3_the_vae": Expected(
         4,
         """
         seams, rounding = (gap.max() for gap in gaps.values())
         assert rounding < 1e-4 and seams > 0.1
         """,
     ),
-    "4_lora_fine_tuning": (
-        1,
-        3,
+    "4_looking_inside": Expected(
+        4,
         """
-        assert again == after == [row["completion"] for row in unseen] != answers(base)
+        plain = model.logits(inputs)[0, -1]
+        np.testing.assert_allclose(lens[-1], jax.nn.softmax(plain), atol=1e-5)
+        # After the last layer, only the last position is read.
+        np.testing.assert_allclose(margins[-1][:-1], plain[rome] - plain[paris], atol=1e-4)
+        assert abs(margins[0] - (plain[rome] - plain[paris])).max() > 1e-3
+        assert on_country.shape == (2, 4) and all(load.shape == (2, 8) for load in loads.values())
         """,
+        write_dense,
     ),
-    "5_batch_jobs_and_large_models": (
+    "5_a_layer_of_your_own": Expected(
         2,
-        3,
         """
-        assert (summary.answered, summary.failed, summary.resumed) == (8, 1, 4)
-        assert min(hits) > 0 and min(misses) > 0
-        # Nothing that was spread over the devices has outlived the first model.
-        assert jax.device_count() == 2 and all(len(array.devices()) == 1 for array in jax.live_arrays())
+        np.testing.assert_allclose(perplexities[0], perplexity(model), rtol=1e-4)
+        assert len(set(perplexities)) == len(SHARES) and recalled == unseen[:, 2 * PAIRS + 1].tolist()
         """,
+        write_dense,
+    ),
+    "6_post_training": Expected(
+        1,
+        """
+        assert [len(log) for log in logs.values()] == [4, 4, 4]
+        assert logs["examples"][-1]["loss"] < logs["examples"][0]["loss"] and logs["preferences"][-1]["margin"] > 0
+        models = base.with_adapter("reward/adapter"), zoo.load("merged"), base
+        tuned, merged, plain = (one.logits([[1, 2]]) for one in models)
+        assert abs(merged - tuned).max() < 1e-4 < abs(merged - plain).max()
+        """,
+        write_dense,
+    ),
+    "7_gguf_on_a_small_card": Expected(
+        2,
+        """
+        assert reply.token_ids == resident.token_ids and min(hits) > 0 and min(misses) > 0
+        assert plans[0].weights > plans[1].weights > plans[2].weights
+        """,
+        write_gguf,
     ),
 }
 
@@ -77,22 +115,39 @@ def code_cells(notebook):
     return [cell for cell in notebook.cells if cell.cell_type == "code"]
 
 
+def shown_by(cells):
+    return [output.get("data", {}) for cell in cells for output in cell.outputs]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebook_is_committed_with_the_outputs_of_one_clean_run(path):
+    cells = code_cells(nbformat.read(path, as_version=4))
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1)), "run colab/execute.py"
+    assert sum("image/png" in data for data in shown_by(cells)) == EXPECTED[path.stem].pictures
+    for output in (output for cell in cells for output in cell.outputs):
+        assert output.output_type != "error" and output.get("name") != "stderr"
+        texts = [output.get("text", ""), *(text for kind, text in output.get("data", {}).items() if "text/" in kind)]
+        # Paths of the machine, progress bars and speeds.
+        assert not re.search(r"/(tmp|home|root|usr|Users)/|%\||/s\b", "".join(texts))
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook_runs(path, tmp_path, programs):
-    devices, pictures, checks = EXPECTED[path.stem]
+    pictures, checks, write_model = EXPECTED[path.stem]
     notebook = nbformat.read(path, as_version=4)
     cells = code_cells(notebook)
-    assert not any(cell.outputs or cell.execution_count for cell in cells), "commit notebooks without outputs"
+    if write_model:
+        write_model(tmp_path)
     for cell in cells:
-        cell.source = with_stand_ins(cell.source)
+        cell.source = with_stand_ins(cell.source, keep=[SMOLLM] if write_model else ())
     notebook.cells.append(nbformat.v4.new_code_cell(textwrap.dedent(checks)))
     try:
         client = nbclient.NotebookClient(notebook, timeout=600)
-        client.execute(cwd=str(tmp_path), env=example_environment(devices, programs))
+        client.execute(cwd=str(tmp_path), env=example_environment(1, programs))
     finally:
         # For looking at: `pytest --basetemp` says where it goes.
         nbformat.write(notebook, tmp_path / path.name)
-    shown = [output.get("data", {}) for cell in cells for output in cell.outputs]
+    shown = shown_by(cells)
     assert sum("image/png" in data for data in shown) == pictures
     # tqdm warns where ipywidgets is missing, which the install cell would bring.
     complaints = [output.text for cell in cells for output in cell.outputs if output.get("name") == "stderr"]

@@ -1,5 +1,6 @@
 """The examples on every page run, and its links lead somewhere."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -49,7 +50,8 @@ def test_examples_are_found():
 
 
 def test_every_stand_in_is_needed():
-    everything = "".join(path.read_text() for path in PAGES + NOTEBOOKS)
+    cells = (cell for path in NOTEBOOKS for cell in json.loads(path.read_text())["cells"])
+    everything = "".join([*(path.read_text() for path in PAGES), *("".join(cell["source"]) for cell in cells)])
     assert [published for published in REPLACEMENTS if published not in everything] == []
 
 
