@@ -95,6 +95,15 @@ def test_sampling_repeats_with_its_seed_and_differs_between_repeats(model):
     assert first == again != other and len(set(first)) == 4
 
 
+def test_examples_are_prefilled_once_but_a_chance_likeness_splits_no_group(model, passes):
+    lm, once = ZooLM(model, batch_size=4), {"max_gen_toks": 1}
+    lm.generate_until(requests(*((f"{LONG * 3}{number}?", once) for number in range(4))))
+    assert sum(tokens for *_, tokens in passes) == 1 + 3 * len(LONG) + 4 * 2
+    passes.clear()
+    lm.generate_until(requests(*((f"{number // 2}{LONG[:20]}{number}?", once) for number in range(4))))
+    assert passes == [(4, 32, 4 * 24)]
+
+
 def test_a_checkpoint_that_samples_is_greedy_and_a_control_token_can_stop_it(model):
     sampling = dataclasses.replace(model, defaults=dataclasses.replace(model.defaults, temperature=0.7))
     settings = ZooLM(sampling)._settings({"until": ["<|im_start|>", "\n"]})

@@ -56,6 +56,16 @@ def tree_of(pairs: Iterable[tuple[Sequence[int], Sequence[int]]], shortest_stem:
     return roots + [_trunk(context, 0, continuations) for context, continuations in grouped.items()]
 
 
+def savings(prompts: Sequence[Sequence[int]], shortest_stem: int) -> list[int]:
+    """For each prompt, the tokens that are saved in all by running once what it shares with others."""
+    saved = [0] * len(prompts)
+    for root in tree_of(((prompt, [0]) for prompt in prompts), shortest_stem):
+        numbers = [one.number for part in (root, *root.children) for one in part.judged]
+        for number in numbers:
+            saved[number] = (len(numbers) - 1) * len(root.token_ids)
+    return saved
+
+
 def branches(start: int, continuations: Mapping[int, Tokens]) -> list[Part]:
     """The parts that judge all but the first token of each. A last token predicts nothing, and so is not run."""
     alike = collections.defaultdict(list)

@@ -19,9 +19,12 @@ from zoo.arguments import check_names, whole_number
 from zoo.display import progress_bar
 from zoo.engine.engine import Engine
 from zoo.engine.request import Request
+from zoo.engine.room import shortest_stem
 from zoo.engine.scoring import Report, Score, score_pairs
 from zoo.engine.settings import Settings, check_setting, prompt_options
+from zoo.engine.sharing import savings
 from zoo.errors import CapacityError, InputError
+from zoo.inputs.buckets import default_chunk
 from zoo.inputs.chat import ChatTemplate
 from zoo.inputs.processor import THINKING, PromptOptions
 from zoo.inputs.tokenizer_files import named_tokens, read_settings
@@ -211,6 +214,11 @@ class ZooLM(TemplateLM):
         for one, indices in alike.items():
             prompts = [self.model.processor.prepare(contexts[index], PromptOptions()) for index in indices]
             numbers.update(zip(engine.requests_for(prompts, one, watched=False), indices, strict=True))
+        # Prompts that go on from a stem are prefilled apart from the rest, which can leave a pass mostly empty.
+        # So one whose stem saves less than a pass is marked as having none left to compute.
+        saved = savings(contexts, shortest_stem())
+        for request, index in numbers.items():
+            request.stem_length = len(request.prompt) if saved[index] < default_chunk(1) else 0
         return numbers
 
     def _settings(self, given: Mapping[str, Any]) -> Settings:
