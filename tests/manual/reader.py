@@ -30,7 +30,7 @@ peer = transformers.MistralForCausalLM(transformers.MistralConfig(vocab_size=99,
 randomize(peer).save_pretrained("my-mistral")
 """
 SETTINGS = {
-    "README": Setting(claims="assert len(list(zoo.read_results('results.jsonl'))) == 8"),
+    "README": Setting(claims="assert jax.tree.structure(gradient) == jax.tree.structure(model.params)"),
     "architecture": Setting(
         _MISTRAL,
         """
