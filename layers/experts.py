@@ -111,6 +111,7 @@ def apply_experts(
     elif thin_experts.supports(x, ids.size, gate_up, down):
         run = in_place_of(run, functools.partial(_apply_thinly, gating=gating))  # type: ignore[assignment]
     if not few and (has_kernel or (among and _can_widen(x, gate_up, down))):
+        # The forward pass stays as it has been chosen, and gives all other derivatives.
         run = with_backward(run, run, functools.partial(_gradients, gating=gating), (0, 2))  # type: ignore[assignment]
     return run(x.reshape(-1, x.shape[-1]), ids, weights, gate_up, down).reshape(x.shape)
 

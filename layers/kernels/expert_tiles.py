@@ -47,7 +47,7 @@ def gradients(
     gate, up = jnp.split(_grouped_matmul(_in_tiles(x, tiling), tiling, gate_up).astype(jnp.float32), 2, axis=-1)
     unweighted = _grouped_matmul(_in_tiles(d_sum.astype(x.dtype), tiling), tiling, down, backwards=True)
     hidden, pull = jax.vjp(functools.partial(swiglu, gating=gating), gate, up)
-    d_gate_up = jnp.concatenate(pull(unweighted * weights), axis=-1).astype(x.dtype)
+    d_gate_up = jnp.concatenate(pull(unweighted.astype(jnp.float32) * weights), axis=-1).astype(x.dtype)
     return _grouped_matmul(d_gate_up, tiling, gate_up, backwards=True), jnp.sum(hidden * unweighted, axis=-1)
 
 

@@ -85,6 +85,16 @@ def test_many_tokens_widen_a_whole_layers_banks_but_not_a_caches():
     assert "widen_matrix" not in lowered_for_hopper(apply_experts, *operands)
 
 
+def test_frozen_experts_have_their_own_backward_pass_whatever_the_type_of_their_weights():
+    ids, bank = jnp.zeros((200, 2), jnp.int32), jnp.ones((4, 256, 128), jnp.bfloat16)
+
+    def total(x, weights):
+        return apply_experts(x, Routing(ids, weights), bank, bank[:, :128]).sum()
+
+    text = lowered_for_hopper(jax.grad(total, (0, 1)), bank[0, :200], jnp.ones((200, 2), jnp.bfloat16))
+    assert "mosaic_gpu" in text and "dot_general" not in text
+
+
 def test_this_xla_knows_the_decode_loops_options():
     assert jax.jit(jnp.negative, compiler_options=ONE_GRAPH)(1) == -1
     with pytest.raises(jax.errors.JaxRuntimeError):

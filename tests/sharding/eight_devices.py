@@ -27,6 +27,7 @@ from zoo.layers.experts import Experts
 from zoo.layers.router import Routing
 from zoo.layers.weights import bind, leaves_of
 from zoo.memory.footprint import device_bytes
+from zoo.training import Batch, TrainState, compiled_step, partition
 
 IDS = token_ids(4, 13)
 PROMPTS = [IDS[0], IDS[1, :5], IDS[2, :9], IDS[3]]
@@ -106,6 +107,16 @@ def last_layer_on(tmp_path_factory):
     with jax.default_device(jax.devices()[0]):
         folder = write_checkpoint(config, tmp_path_factory.mktemp("layer"))
     return functools.cache(lambda mesh: zoo.load(folder, mesh=mesh))
+
+
+def test_a_compiled_step_takes_a_new_state_to_the_mesh(last_layer_on):
+    model, optimizer = last_layer_on(MESHES[0]), optax.adam(0.1)
+    trainable, frozen = partition(model.params, freeze=["tower", "embedding", "blocks"])
+    state = TrainState.start(trainable, optimizer)
+    state, metrics, _ = compiled_step(model.config, optimizer, state, frozen)(
+        state, Batch.from_token_ids(token_ids(2, 5))
+    )
+    assert metrics.finite and state.step.sharding.mesh == model.mesh
 
 
 def test_a_run_carries_on_on_another_mesh_and_on_one_device(last_layer_on, tmp_path):

@@ -12,6 +12,7 @@ import zoo
 from tests.support.compare import assert_close, compilations
 from tests.support.tiny import VOCAB, token_ids, widened
 from tests.support.training import stirred
+from zoo.layers.rounding import bfloat16_rounding
 from zoo.steps.logprobs import logprobs_of
 from zoo.training import Batch, TrainState, compiled_step, gradients, partition, train_step
 
@@ -109,3 +110,12 @@ def test_a_compiled_step_equals_the_pure_one_and_compiles_each_kind_of_layer_onc
         step(state, halves)
     # Forwards for the frozen layer and for the others, and backwards for those alone.
     assert names.count("jit(layer)") == 3 and len(names) == count
+
+
+def test_a_compiled_step_takes_a_lone_batch_and_follows_the_callers_context(small):
+    optimizer, (trainable, frozen) = optax.sgd(0.0), partition(small.params, freeze=["embedding", "blocks"])
+    state, batch = TrainState.start(trainable, optimizer), Batch.from_token_ids(IDS, VALID)
+    step = compiled_step(small.config, optimizer, state, frozen)
+    state, exact, _ = step(state, batch)
+    with bfloat16_rounding(True):
+        assert 1e-6 < abs(step(state, batch)[1].loss / exact.loss - 1) < 1e-2

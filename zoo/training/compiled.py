@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from zoo.compiling import Wait, compile_ahead
 from zoo.configs.model import ModelConfig
@@ -31,7 +32,7 @@ from zoo.training.step import (
 )
 from zoo.training.trainable import Trainable, combine
 
-Step = Callable[[TrainState, Sequence[Batch]], tuple[TrainState, Metrics, Figures]]
+Step = Callable[[TrainState, Batch | Sequence[Batch]], tuple[TrainState, Metrics, Figures]]
 # Trying out kernels for each small weight would take longer than all of a run's updates.
 _UNTUNED = {"xla_gpu_autotune_level": 0}
 
@@ -58,14 +59,42 @@ def compiled_step(
     balance_weight: float = 0.0,
     remat: bool = True,
 ) -> Step:
-    """`step(state, batches)` is `objective_step`, for states laid out like this one. It donates the state."""
+    """`step(state, batches)` is `objective_step`, for states of these weights. It donates the state."""
     options: Any = {"balance_weight": balance_weight, "remat": remat}
-    shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
+    shardings = shardings_of(state)
     layout: Any = {"donate_argnums": 0, "out_shardings": (shardings, None, None)}
+    if mesh_of_params(state.trainable) is None:
+        run = _in_stages(objective, config, optimizer, state, frozen, options, layout)
+    else:
+        run = jax.jit(functools.partial(objective_step, objective, config, optimizer, **options), **layout)
+
+    def step(state: TrainState, batches: Batch | Sequence[Batch]) -> tuple[TrainState, Metrics, Figures]:
+        # A new state's counters are not yet with its weights, and would get programs of their own.
+        state = state if state.step.committed else jax.device_put(state, shardings)
+        return run(state, frozen, [batches] if isinstance(batches, Batch) else batches)
+
+    return step
+
+
+def shardings_of(state: TrainState) -> TrainState:
+    """Counters and the like are made on the default device, and have to join the weights."""
+    mesh = mesh_of_params(state.trainable)
+    whole = jax.tree.leaves(state.trainable)[0].sharding if mesh is None else NamedSharding(mesh, PartitionSpec())
+    return jax.tree.map(lambda x: x.sharding if isinstance(x.sharding, NamedSharding) else whole, state)
+
+
+def _in_stages(
+    objective: Objective,
+    config: ModelConfig,
+    optimizer: optax.GradientTransformation,
+    state: TrainState,
+    frozen: Params,
+    options: dict[str, Any],
+    layout: dict[str, Any],
+) -> Callable[..., Any]:
     gradient = compiled(functools.partial(batch_gradient, objective, config, **options), state.trainable, frozen)
-    if not isinstance(gradient, Staged):
-        whole = jax.jit(functools.partial(objective_step, objective, config, optimizer, **options), **layout)
-        return lambda state, batches: whole(state, frozen, batches)
+    totalled = jax.jit(functools.partial(totals_of, objective))
+    wait_for_update: Wait | None = None
 
     @functools.partial(jax.jit, compiler_options=_UNTUNED, **layout)
     def update(state: TrainState, shares: Any, totals: Totals, frozen: Params, batches: Sequence[Batch]) -> Any:
@@ -75,32 +104,24 @@ def compiled_step(
         total, metrics, figures = summarized(shares, totals, _scale_of(state))
         return *updated(optimizer, state, total, metrics, loss_at), figures
 
-    def start(state: TrainState, totals: Totals, batches: Sequence[Batch]) -> Wait:
-        """The update has operations for each weight, so it takes longest to compile, and starts first."""
-        logprobs = batches[0].weights[:, 1:]
-        terms = jax.eval_shape(functools.partial(terms_of, objective), totals, batches[0], logprobs, 0.0)
-        placed = jax.device_put(dict.fromkeys(terms, np.float32(0)), gradient.device)
-        return compile_ahead(update, state, (state.trainable, placed), totals, frozen, batches)
-
-    started: list[Wait] = []
-
-    def step(state: TrainState, batches: Sequence[Batch]) -> tuple[TrainState, Metrics, Figures]:
-        totals = _totals_of(objective, batches)
-        if not started:
-            # A state that is not committed to its device, as later ones are, would get programs of its own.
-            state = jax.device_put(state, shardings)
-            started.append(start(state, totals, batches))
+    def run(state: TrainState, frozen: Params, batches: Sequence[Batch]) -> Any:
+        nonlocal wait_for_update
+        totals, first = totalled(batches), batches[0]
+        if wait_for_update is None:
+            # The update has operations for each weight, so it takes longest to compile, and starts first.
+            terms = jax.eval_shape(functools.partial(terms_of, objective), totals, first, first.weights[:, 1:], 0.0)
+            like = state.trainable, jax.device_put(dict.fromkeys(terms, np.float32(0)), state.step.sharding)
+            wait_for_update = compile_ahead(update, state, like, totals, frozen, batches)
         each = (gradient(state.trainable, frozen, totals, _scale_of(state), batch) for batch in batches)
         shares = functools.reduce(_added, each)
-        started[0]()
+        wait_for_update()
         return update(state, shares, totals, frozen, batches)
 
-    return step
+    return run
 
 
 def _scale_of(state: TrainState) -> float | jax.Array:
     return 1.0 if state.loss_scale is None else state.loss_scale
 
 
-_totals_of = jax.jit(totals_of, static_argnums=0)
 _added = jax.jit(functools.partial(jax.tree.map, jnp.add), donate_argnums=0)

@@ -21,6 +21,8 @@ class _Stage(NamedTuple):
     function: Callable[..., Any]
     inputs: Sequence[Any]
     outputs: Sequence[Any]
+    # The variables that no later stage reads.
+    spent: set[Any]
 
 
 class Staged:
@@ -32,10 +34,18 @@ class Staged:
 
     def __call__(self, *arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
-        if (key := (structure, *map(jax.typeof, leaves))) not in self._plans:
+        if (key := (_context(), structure, *map(jax.typeof, leaves))) not in self._plans:
             traced = jax.make_jaxpr(self._function, return_shape=True)(*arguments)
             self._plans[key] = _Plan(*traced, jax.sharding.SingleDeviceSharding(self.device), self._options)
         return self._plans[key].run(leaves)
+
+
+def _context() -> object:
+    """Differs wherever `jit` would trace again, as under `use_kernels`."""
+    return _nothing.trace().jaxpr
+
+
+_nothing = jax.jit(lambda: None)
 
 
 class _Plan:
@@ -50,10 +60,6 @@ class _Plan:
         jit = functools.partial(jax.jit, out_shardings=sharding, compiler_options=options or None)
         lowered = (jit(function).lower(*(placed(one.aval) for one in inputs)) for function, inputs in kinds.items())
         self._programs = dict(zip(kinds, compile_all(lowered), strict=True))
-        last_uses = {one: stage for stage in self._stages for one in _variables([*stage.outputs, *stage.inputs])}
-        self._spent: dict[int, list[Any]] = {id(stage): [] for stage in self._stages}
-        for variable in last_uses.keys() - _variables(closed.jaxpr.outvars):
-            self._spent[id(last_uses[variable])].append(variable)
 
     def run(self, leaves: list[Any]) -> Any:
         values = self._constants | dict(zip(self._jaxpr.invars, leaves, strict=True))
@@ -63,7 +69,7 @@ class _Plan:
 
         for stage in self._stages:
             values.update(zip(stage.outputs, self._programs[stage.function]()(*read(stage.inputs)), strict=True))
-            for variable in self._spent[id(stage)]:
+            for variable in stage.spent:
                 del values[variable]
         return jax.tree.unflatten(self._structure, read(self._jaxpr.outvars))
 
@@ -76,19 +82,22 @@ def _stages_of(jaxpr: Any) -> list[_Stage]:
         if not (outputs := [one for one in made if one in wanted]) and not any(one.effects for one in equations):
             continue
         if _is_layer(first):
-            inner = first.params["jaxpr"]
-            stage = _Stage(of_layers.setdefault(id(inner), _named("layer", jaxpr_as_fun(inner))), first.invars, made)
+            inner, inputs, outputs = first.params["jaxpr"], first.invars, made
+            function = of_layers.setdefault(id(inner), _named("layer", jaxpr_as_fun(inner)))
         else:
-            own = set(made)
-            inputs = list({one: 0 for each in equations for one in _variables(each.invars) if one not in own})
-            names = jaxpr.debug_info.with_unknown_names()
-            between = jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=equations, debug_info=names)
-            stage = _Stage(
-                _named("between_layers", functools.partial(jax.core.eval_jaxpr, between, ())), inputs, outputs
-            )
-        stages.append(stage)
-        wanted.update(_variables(stage.inputs))
+            function, inputs = _between_layers(jaxpr, equations, outputs)
+        stages.append(_Stage(function, inputs, outputs, {*_variables(inputs), *outputs} - wanted))
+        wanted.update(_variables(inputs))
     return stages[::-1]
+
+
+def _between_layers(jaxpr: Any, equations: list[JaxprEqn], outputs: list[Any]) -> tuple[Callable[..., Any], list[Any]]:
+    """These equations as a function, and its inputs."""
+    own = {one for equation in equations for one in equation.outvars}
+    inputs = list(dict.fromkeys(one for each in equations for one in _variables(each.invars) if one not in own))
+    names = jaxpr.debug_info.with_unknown_names()
+    part = jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=equations, debug_info=names)
+    return _named("between_layers", functools.partial(jax.core.eval_jaxpr, part, ())), inputs
 
 
 def _runs(equations: Sequence[JaxprEqn]) -> Iterator[list[JaxprEqn]]:

@@ -12,17 +12,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import NamedSharding, PartitionSpec
 
 from zoo.configs.model import ModelConfig
 from zoo.display import progress_bar
 from zoo.errors import CapacityError, InputError, NumericsError
 from zoo.layers.weights import Params
 from zoo.models.decoder import dtype_of_decoder
-from zoo.models.placing import mesh_of_params
 from zoo.training.batch import Batch
 from zoo.training.checkpoints import restore_state, save_state
-from zoo.training.compiled import compiled, compiled_step
+from zoo.training.compiled import compiled, compiled_step, shardings_of
 from zoo.training.hosts import check_agreement, leads
 from zoo.training.lessons import Lessons
 from zoo.training.lora import changes_anything, has_adapter, without_adapter
@@ -70,7 +68,8 @@ class Trainer:
         own_optimizer = {} if optimizer is None else {"optimizer": optimizer_digest(optimizer, trainable)}
         optimizer = optimizer or recipe.optimizer(self._steps_left(0), lora=has_adapter(params))
         loss_scale = _FIRST_LOSS_SCALE if self._float16 else None
-        self._state = _on_devices_of(params, TrainState.start(trainable, optimizer, loss_scale=loss_scale))
+        state = TrainState.start(trainable, optimizer, loss_scale=loss_scale)
+        self._state = jax.device_put(state, shardings_of(state))
         options: dict[str, Any] = {"balance_weight": recipe.balance_weight, "remat": recipe.remat}
         self._step = compiled_step(config, optimizer, self._state, self._frozen, objective=objective, **options)
         self._logprobs = compiled(
@@ -139,7 +138,7 @@ class Trainer:
                 (state, *results), overflows = self._step(state, batches), overflows + 1
             metrics, others = jax.device_get(results)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
+            if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
                 raise
             raise CapacityError(
                 f"a step on {batches[0]} ran out of memory; lower batch_size and raise accumulate, "
@@ -181,10 +180,3 @@ def _overflowed(metrics: Metrics, state: TrainState) -> bool:
     """Whether only the backward pass failed, so that the lowered loss scale may cure it."""
     backward = math.isfinite(metrics.loss) and not math.isfinite(metrics.gradient_norm)
     return backward and state.loss_scale is not None and float(state.loss_scale) >= _LEAST_LOSS_SCALE
-
-
-def _on_devices_of(params: Params, state: TrainState) -> TrainState:
-    """Counters and the like are made on the default device, and have to join the weights."""
-    mesh = mesh_of_params(params)
-    whole = jax.tree.leaves(params)[0].sharding if mesh is None else NamedSharding(mesh, PartitionSpec())
-    return jax.tree.map(lambda x: x if isinstance(x.sharding, NamedSharding) else jax.device_put(x, whole), state)
