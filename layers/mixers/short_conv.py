@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from zoo.layers.kernels.dispatch import cuda_generation
 from zoo.layers.rounding import rounded
 from zoo.layers.weights import Layer, fan_in_uniform, weight, zeros
 
@@ -22,7 +23,7 @@ class ShortConv(Layer):
         `tail` [batch, kernel - 1, channels] holds the inputs before x. A token sees none before its `firsts`.
         """
         taps, length = self.weight[...].astype(jnp.float32), x.shape[1]
-        shifted = [_delayed(x, tail[:, shift:].astype(x.dtype)).astype(jnp.float32) for shift in range(len(taps))]
+        shifted = [one.astype(jnp.float32) for one in _shifts(x, tail.astype(x.dtype))]
         if firsts is not None:
             earlier = (jnp.arange(length) - firsts)[..., None]
             shifted = [jnp.where(earlier >= len(taps) - 1 - shift, one, 0) for shift, one in enumerate(shifted)]
@@ -31,8 +32,17 @@ class ShortConv(Layer):
         return rounded(jax.nn.silu(mixed)) if self.silu else mixed
 
 
+def _shifts(x: jax.Array, tail: jax.Array) -> list[jax.Array]:
+    """What each tap sees [batch, length, channels], the earliest first."""
+    taps = range(tail.shape[1] + 1)
+    if cuda_generation():
+        return [_delayed(x, tail[:, shift:]) for shift in taps]
+    history = jnp.concatenate([tail, x], axis=1)
+    return [history[:, shift : shift + x.shape[1]] for shift in taps]
+
+
 def _delayed(x: jax.Array, before: jax.Array) -> jax.Array:
-    """The first `length` of `before` and then x. Padded and added, since XLA would store a concatenation."""
+    """The first `length` of `before` and then x. Padded and added, since a GPU would store a concatenation."""
     length, delay, zero = x.shape[1], min(before.shape[1], x.shape[1]), jnp.zeros((), x.dtype)
     if delay in (0, length):
         return before[:, :length] if delay else x

@@ -10,7 +10,7 @@ from zoo.configs.decoder import Gating, GroupedRouting, LatentAttentionConfig, M
 from zoo.configs.rope import RopeConfig
 from zoo.layers import attend, experts, router
 from zoo.layers.kernels import cudnn_attention, dispatch
-from zoo.layers.mixers import delta_rule
+from zoo.layers.mixers import delta_rule, short_conv
 from zoo.layers.mixers.latent_attention import LatentAttention
 from zoo.layers.rope import text_rotation
 from zoo.layers.span import Span
@@ -128,3 +128,11 @@ def test_a_long_prompt_goes_through_its_keys_in_blocks(monkeypatch):
     in_blocks = jax.jit(lambda: run()).lower()
     assert "while" in in_blocks.as_text() and "while" not in whole.as_text()
     assert_close(in_blocks.compile()(), whole.compile()())
+
+
+@pytest.mark.parametrize("length", [1, 2, 7])
+def test_a_convolutions_inputs_by_padding(monkeypatch, length):
+    arrays = jnp.asarray(normal(2, length, 5)), jnp.asarray(normal(2, 3, 5, seed=1))
+    expected = short_conv._shifts(*arrays)
+    monkeypatch.setattr(short_conv, "cuda_generation", lambda: 7)
+    np.testing.assert_array_equal(short_conv._shifts(*arrays), expected)
