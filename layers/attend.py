@@ -18,6 +18,8 @@ _CPU_SCORES, _ACCELERATOR_SCORES = 2**22, 2**27
 _FEWEST_QUERIES = 32
 # Keys in a block, which is skipped if it is hidden. A GPU waits for the host at each branch, so its blocks are large.
 _CPU_KEYS, _GPU_KEYS = 128, 1024
+# Few enough that the early queries of a prompt skip its late keys.
+_CPU_CAUSAL_QUERIES = 256
 # Not -inf: a padding row sees no key at all, and must stay finite.
 _HIDDEN = -1e30
 
@@ -86,8 +88,8 @@ def pattern_of(
     visible = _visible(
         counts, jnp.zeros_like(counts), columns, columns, window, 0 if ahead is None else ahead[..., None]
     )
-    grouped = queries.reshape(batch, length, keys.shape[2], -1, dim)
-    weights = jax.nn.softmax(_scores(grouped, keys, visible, dim**-0.5 if scale is None else scale), axis=-1)
+    scores = _scores(_grouped(queries, keys), keys, visible, dim**-0.5 if scale is None else scale)
+    weights = jax.nn.softmax(scores, axis=-1)
     return weights.reshape(batch, heads, length, -1).swapaxes(1, 2)
 
 
@@ -114,15 +116,15 @@ def plain_attend(
     ahead: jax.Array | None = None,
     firsts: jax.Array | None = None,
 ) -> jax.Array:
-    batch, count, heads, dim = queries.shape
-    key_length, kv_heads = keys.shape[1:3]
+    (batch, count, heads, _), key_length = queries.shape, keys.shape[1]
     key_block, budget = (min(key_length, _CPU_KEYS), _CPU_SCORES) if on_cpu() else (key_length, _ACCELERATOR_SCORES)
     if cuda_generation() and query_starts is not None and count >= _GPU_KEYS and key_length > 2 * _GPU_KEYS:
         key_block, budget = _GPU_KEYS, min(budget, batch * heads * _GPU_KEYS**2)
+    if on_cpu() and query_starts is not None:
+        budget = min(budget, batch * heads * key_block * _CPU_CAUSAL_QUERIES)
 
     def attend_block(block: jax.Array, first: jax.Array | int) -> jax.Array:
-        length = block.shape[1]
-        grouped = block.reshape(batch, length, kv_heads, heads // kv_heads, dim)
+        length, grouped = block.shape[1], _grouped(block, keys)
 
         def visible(key_indices: jax.Array) -> jax.Array:
             indices = first + jnp.arange(length)
@@ -142,9 +144,14 @@ def plain_attend(
     return _by_query_blocks(attend_block, queries, budget // (batch * heads * key_block))
 
 
+def _grouped(queries: jax.Array, keys: jax.Array) -> jax.Array:
+    """[batch, kv heads, group, q, dim]. Transposing the scores instead makes a CPU's softmax a scalar loop."""
+    return queries.reshape(*queries.shape[:2], keys.shape[2], -1, queries.shape[-1]).transpose(0, 2, 3, 1, 4)
+
+
 def _scores(grouped: jax.Array, keys: jax.Array, visible: jax.Array, scale: float) -> jax.Array:
-    """From queries [batch, q, kv heads, group, dim] -> float32 [batch, kv heads, group, q, k]."""
-    return jnp.where(visible[:, None, None], contract("bqhgd,bkhd->bhgqk", grouped, keys, jnp.float32) * scale, _HIDDEN)
+    """Float32 [batch, kv heads, group, q, k]."""
+    return jnp.where(visible[:, None, None], contract("bhgqd,bkhd->bhgqk", grouped, keys, jnp.float32) * scale, _HIDDEN)
 
 
 def _over_key_blocks(
@@ -174,8 +181,7 @@ def _over_key_blocks(
         seen = visible(indices) & (indices >= first)
         return lax.cond(seen.any(), include, lambda sums, *_: sums, sums, start, seen), None
 
-    batch, length, kv_heads, group, _ = grouped.shape
-    each = jnp.ones((batch, kv_heads, group, length, 1), jnp.float32)
+    each = jnp.ones((*grouped.shape[:-1], 1), jnp.float32)
     nothing = each * _HIDDEN, each, jnp.zeros((*each.shape[:-1], values.shape[-1]), jnp.float32)
     (_, total, mixed), _ = lax.scan(jax.checkpoint(step), nothing, jnp.arange(0, keys.shape[1], size))
     return (mixed / total).astype(values.dtype).transpose(0, 3, 1, 2, 4)
