@@ -92,11 +92,13 @@ class Packed(WeightFormat):
             for (name, kind), part in zip(self.byte_terms.items(), parts[planes:], strict=True)
         }
         floats = matrix.scales.astype(jnp.float32).reshape(*rows, -1, 1 + self.has_minimums)
-        floats = jnp.repeat(floats, group // size if group else count, axis=-2)[..., :count, :]
-        minimums = floats[..., 1:] * small.get("minimum_factors", 1) if self.has_minimums else None
-        return Parts(
-            parts[:planes], small.get("zeros", self.zero or 0), floats[..., :1] * small.get("factors", 1), minimums
-        )
+
+        def for_each_run(index: int, factors: str) -> jax.Array:
+            repeated = jnp.repeat(floats[..., index], group // size if group else count, axis=-1)
+            return repeated[..., :count, None] * small.get(factors, 1)
+
+        minimums = for_each_run(1, "minimum_factors") if self.has_minimums else None
+        return Parts(parts[:planes], small.get("zeros", self.zero or 0), for_each_run(0, "factors"), minimums)
 
     def levels(self, codes: Any) -> jax.Array:
         return jnp.asarray(codes, jnp.float32) if self.table is None else _looked_up(self.table, codes)

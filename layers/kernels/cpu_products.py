@@ -1,13 +1,14 @@
 """A few rows times a large matrix, in the forms that XLA runs fastest on a CPU."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from zoo.configs.quantization import Format
 from zoo.layers.kernels.dispatch import cpu_kernels
 from zoo.layers.kernels.threads.kernel import added, dot
 from zoo.layers.packed import Packed
@@ -15,7 +16,9 @@ from zoo.layers.quantized import WEIGHT_FORMATS, Quantized, in_groups
 
 _MOST_ROWS, _MOST_PACKED_ROWS = 64, 4
 _FEWEST_WEIGHTS = 2**18
-_STRETCHES, _LONGEST_RUN, _INT8_RUN = 8, 128, 64
+# The fastest of those tried with AVX2.
+_INT8_STRETCHES, _PACKED_STRETCHES = 18, 6
+_LONGEST_RUN, _INT8_RUN, _FEWEST_LANES = 128, 32, 8
 # Four digits of 7 bits hold more than float32's mantissa. An int32 holds the sum of so many products.
 _DIGITS, _BASE, _MOST_COLUMNS = 4, 128, 2**17
 
@@ -48,12 +51,14 @@ def supports_quantized(rows: jax.Array, matrix: Any) -> bool:
 
 def project_quantized(out_dtype: jnp.dtype, rows: jax.Array, matrix: Quantized) -> jax.Array:
     """As `project`, without widening the matrix."""
-    if matrix.format.kind == "int8" and (len(rows) > 1 or matrix.columns % _INT8_RUN):
-        return _project_int8(rows.astype(jnp.float32), matrix).astype(out_dtype)
+    int8 = matrix.format.kind == "int8"
+    if int8 and (len(rows) > 1 or matrix.columns % _INT8_RUN):
+        return _project_by_digits(rows.astype(jnp.float32), matrix).astype(out_dtype)
 
     def of_row(row: jax.Array) -> jax.Array:
         # Without the barrier, XLA unpacks the codes once before a decode loop, and holds them in float32.
-        return _project_packed(*lax.optimization_barrier((row.astype(jnp.float32), matrix))).astype(out_dtype)
+        operands = lax.optimization_barrier((row.astype(jnp.float32), matrix))
+        return (_project_int8 if int8 else _project_packed)(*operands).astype(out_dtype)
 
     return of_row(rows[0])[None] if len(rows) == 1 else lax.map(of_row, rows)
 
@@ -64,7 +69,7 @@ def only_after(rows: jax.Array, matrix: Quantized) -> Quantized:
     return jax.tree.map(lambda part: jnp.where(passed, part, jnp.zeros((), part.dtype)), matrix)
 
 
-def _project_int8(rows: jax.Array, matrix: Quantized) -> jax.Array:
+def _project_by_digits(rows: jax.Array, matrix: Quantized) -> jax.Array:
     """XLA multiplies int8 quickly only by int8, so each row is written as digits."""
     units = jnp.abs(rows).max(axis=1, keepdims=True) / (_BASE - 1)
     rest, digits = rows / jnp.where(units == 0, 1, units), []
@@ -79,46 +84,73 @@ def _project_int8(rows: jax.Array, matrix: Quantized) -> jax.Array:
     return sum(part / _BASE**place for place, part in enumerate(parts)) * units * matrix.scales.T
 
 
-def _as_packed(int8: Quantized) -> Quantized:
+@jax.jit
+def _project_int8(row: jax.Array, matrix: Quantized) -> jax.Array:
     """For one row, digits are as fast only where the processor multiplies int8 itself."""
-    scales = jnp.repeat(int8.scales, int8.columns // _INT8_RUN, axis=1)
-    codes = lax.bitcast_convert_type(int8.values, jnp.uint8) ^ 128
-    return Quantized(codes, scales, Format("sint8", _INT8_RUN), int8.columns, int8.dtype)
+    runs, x = matrix.values.reshape(matrix.shape[0], -1, _INT8_RUN), row.reshape(-1, _INT8_RUN)
+    sums = _summed(lambda own, fields, _: runs[:, own] * fields[0], x, _INT8_RUN, _INT8_STRETCHES)
+    return sums * matrix.scales[:, 0]
 
 
 def _packing(matrix: Quantized) -> Packed | None:
-    """Of a format whose runs are of a length to be unrolled."""
+    """Of a format whose runs are of a length to be unrolled, and whose narrow planes fit in a word."""
     packed = Packed(4, zero=8) if matrix.format.kind == "int4" else WEIGHT_FORMATS[matrix.format.kind]
     if not isinstance(packed, Packed) or type(packed).widen is not Packed.widen:
         return None
-    return packed if packed.runs(matrix.columns, matrix.format.group)[1] <= _LONGEST_RUN else None
+    size = packed.runs(matrix.columns, matrix.format.group)[1]
+    counts = [size * width // 8 for width in packed.planes]
+    lanes = max(counts[0], _FEWEST_LANES)
+    return packed if size <= _LONGEST_RUN and size % lanes == 0 and {*counts} <= {1, 2, 4, lanes} else None
 
 
+@jax.jit
 def _project_packed(row: jax.Array, matrix: Quantized) -> jax.Array:
-    """XLA vectorises bit operations in a loop over the bytes of a run, but not inside a sum.
-
-    So a few stretches of the row are added up byte by byte, and a product with ones sums what that leaves.
-    """
-    matrix = _as_packed(matrix) if matrix.format.kind == "int8" else matrix
     packed = _packing(matrix)
     assert packed is not None
     planes, zeros, steps, minimums = packed.parts(matrix)
     runs, size = packed.runs(matrix.columns, matrix.format.group)
-    length, x = math.ceil(runs / _STRETCHES), in_groups(row, size)
+    origins = -zeros * steps if minimums is None else minimums if packed.zero == 0 else minimums - zeros * steps
+    lanes = max(planes[0].shape[-1], _FEWEST_LANES)
+
+    def products(own: slice, fields: list[jax.Array], total: jax.Array) -> jax.Array:
+        codes: list[Any] = [0] * len(fields)
+        for index, width in enumerate(packed.planes):
+            lowest, count = sum(packed.planes[:index]), planes[index].shape[-1]
+            first = runs * size * lowest // 8 + own.start * count
+            bits = _spread(matrix.values, first, own.stop - own.start, count, width, lanes)
+            for place in range(len(fields)):
+                down = place * lanes // count * width - lowest
+                codes[place] |= (bits >> down if down >= 0 else bits << -down) & (2**width - 1) << lowest
+        return dot([packed.levels(code) for code in codes], fields) * steps[:, own] + origins[:, own] * total
+
+    return _summed(products, in_groups(row, size), lanes, _PACKED_STRETCHES)
+
+
+def _spread(values: jax.Array, first: int, runs: int, count: int, width: int, lanes: int) -> jax.Array:
+    """A plane's runs of `count` bytes -> int32 [rows, runs, lanes], with a run's first codes in the lowest bits."""
+    last, lane = first + runs * count, jnp.arange(lanes)
+    if count == lanes:
+        return values[:, first:last].reshape(-1, runs, lanes).astype(jnp.int32)
+    # Too few bytes to fill a vector, so every lane shifts the word that they make.
+    word = added(lax.slice_in_dim(values, first + i, last, count, 1).astype(jnp.int32) << 8 * i for i in range(count))
+    return word[..., None] >> (lane & count - 1) * 8 + (lane >> count.bit_length() - 1) * width
+
+
+def _summed(products: Callable[..., jax.Array], x: jax.Array, lanes: int, stretches: int) -> jax.Array:
+    """XLA vectorises widening in a loop over the lanes of a run, but not inside a sum.
+
+    So a few stretches of `x` [runs, size] are added up lane by lane, and a product with ones sums what that leaves.
+    `products` takes a stretch's slice of the runs, its fields of [runs, lanes] and their sum, to [rows, runs, lanes].
+    """
+    (runs, size), length = x.shape, math.ceil(len(x) / stretches)
     # The last stretch reaches back into the one before it, where its numbers are zeros.
     starts = {first: min(first, runs - length) for first in range(0, runs, length)}
     ends = [x[start : start + length].at[: first - start].set(0) for first, start in starts.items()]
     # A product is stored, where XLA would work any other operation out again for each row of the matrix.
-    stored = jnp.stack(ends) @ jnp.eye(size, dtype=x.dtype)
-    stretches = dict(zip(starts.values(), stored, strict=True))
-    total = 0
-    for index, (plane, width) in enumerate(zip(planes, packed.planes, strict=True)):
-        terms = []
-        for start, numbers in stretches.items():
-            own, fields = plane[:, start : start + length].astype(jnp.int32), jnp.split(numbers, 8 // width, axis=1)
-            levels = (packed.levels(own >> place * width & 2**width - 1) for place in range(len(fields)))
-            terms.append(dot(list(levels), fields) * steps[:, start : start + length])
-        sums = added(terms).reshape(-1, plane.shape[-1]) @ lax.optimization_barrier(jnp.ones(plane.shape[-1], x.dtype))
-        total += sums.reshape(len(plane), -1).sum(axis=1) * 2 ** sum(packed.planes[:index])
-    origins = -zeros * steps if minimums is None else minimums - zeros * steps
-    return total + origins[..., 0] @ x.sum(axis=1)
+    stored = jnp.stack(ends) @ np.hstack([np.eye(size), np.tile(np.eye(lanes), (size // lanes, 1))]).astype(x.dtype)
+    terms = []
+    for start, numbers in zip(starts.values(), stored, strict=True):
+        *fields, total = jnp.split(numbers, size // lanes + 1, axis=1)
+        terms.append(products(slice(start, start + length), fields, total))
+    sums = added(terms).reshape(-1, lanes) @ lax.optimization_barrier(jnp.ones(lanes, x.dtype))
+    return sums.reshape(-1, length).sum(axis=1)

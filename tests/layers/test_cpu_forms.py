@@ -104,15 +104,18 @@ def test_quantised_products_equal_those_of_the_widened_matrix(format, count):
 
 @pytest.mark.parametrize(
     ("kind", "group"),
-    [("int8", None), ("q2_k", 256), ("q3_k", 256), ("q6_k", 256), ("q8_0", 32), ("iq4_xs", 256), ("uint4", 128)],
+    [
+        *((kind, 256) for kind in ("q2_k", "q3_k", "q5_k", "q6_k", "iq4_xs")),
+        *(("int8", None), ("q5_0", 32), ("q8_0", 32), ("uint4", 128), ("sint4", 8), ("uint2", 32)),
+    ],
 )
 def test_one_row_times_a_packed_matrix(kind, group):
     rng = np.random.default_rng(0)
     matrix = jax.tree.map(
         lambda part: (rng.integers(0, 256, part.shape) / (1 if part.dtype.itemsize == 1 else 999)).astype(part.dtype),
-        layout((115, 2304), Format(kind, group), np.float32),
+        layout((115, 2560), Format(kind, group), np.float32),
     )
-    row = normal(1, 2304)
+    row = normal(1, 2560)
     assert cpu_products.supports_quantized(*jax.device_put((row, matrix)))
     assert relative_error(jax.jit(project)(row, matrix), row @ np.asarray(jax.jit(dense)(matrix), np.float64).T) < 1e-5
 
