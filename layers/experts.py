@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from zoo.configs.decoder import SWIGLU, Gating, MoeConfig
 from zoo.layers.adapted import Adapted
 from zoo.layers.gating import swiglu
-from zoo.layers.kernels import expert_tiles, thin_experts, tpu, weight_runs
+from zoo.layers.kernels import cpu_products, expert_tiles, thin_experts, tpu, weight_runs
 from zoo.layers.kernels.backward import with_backward
 from zoo.layers.kernels.dispatch import cuda_generation, in_place_of, on_cpu, with_gradient_of
 from zoo.layers.linear import project, widened_for
@@ -311,7 +311,7 @@ def run_tiles(
     """[tiles, tile size, width] -> the same, each tile through its owner. Tiles past `used` hold anything."""
 
     def run_tile(tile: jax.Array, owner: jax.Array) -> jax.Array:
-        return _through_expert(tile, gate_up[owner], down[owner], gating)
+        return _through_expert(tile, cpu_products.copy_of(gate_up, owner), cpu_products.copy_of(down, owner), gating)
 
     def run_if_used(run: Callable[..., jax.Array], item: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
         index, tile, owner = item

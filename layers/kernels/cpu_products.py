@@ -12,15 +12,13 @@ from jax import lax
 from zoo.layers.kernels.dispatch import cpu_kernels
 from zoo.layers.kernels.threads.kernel import added, dot
 from zoo.layers.packed import Packed
-from zoo.layers.quantized import WEIGHT_FORMATS, Quantized, in_groups
+from zoo.layers.quantized import WEIGHT_FORMATS, Quantized, formats_in, in_groups
 
-_MOST_ROWS, _MOST_PACKED_ROWS = 64, 4
+_MOST_ROWS, _MOST_QUANTIZED_ROWS = 64, 8
 _FEWEST_WEIGHTS = 2**18
 # The fastest of those tried with AVX2.
 _INT8_STRETCHES, _PACKED_STRETCHES = 18, 6
 _LONGEST_RUN, _INT8_RUN, _FEWEST_LANES = 128, 32, 8
-# Four digits of 7 bits hold more than float32's mantissa. An int32 holds the sum of so many products.
-_DIGITS, _BASE, _MOST_COLUMNS = 4, 128, 2**17
 
 
 def supports(rows: jax.Array, matrix: Any) -> bool:
@@ -44,21 +42,17 @@ def supports_quantized(rows: jax.Array, matrix: Any) -> bool:
     if not (cpu_kernels() and isinstance(matrix, Quantized)):
         return False
     whole = all(jax.typeof(x).sharding.mesh.empty for x in (rows, matrix.values))
-    large = math.prod(matrix.shape) >= _FEWEST_WEIGHTS and matrix.columns <= _MOST_COLUMNS
-    most_rows = _MOST_ROWS if matrix.format.kind == "int8" else _MOST_PACKED_ROWS if _packing(matrix) else 0
-    return whole and large and len(rows) <= most_rows
+    in_runs = matrix.columns % _INT8_RUN == 0 if matrix.format.kind == "int8" else _packing(matrix) is not None
+    return whole and in_runs and math.prod(matrix.shape) >= _FEWEST_WEIGHTS and len(rows) <= _MOST_QUANTIZED_ROWS
 
 
 def project_quantized(out_dtype: jnp.dtype, rows: jax.Array, matrix: Quantized) -> jax.Array:
-    """As `project`, without widening the matrix."""
-    int8 = matrix.format.kind == "int8"
-    if int8 and (len(rows) > 1 or matrix.columns % _INT8_RUN):
-        return _project_by_digits(rows.astype(jnp.float32), matrix).astype(out_dtype)
+    """As `project`, a row at a time and without widening the matrix."""
+    run = _project_int8 if matrix.format.kind == "int8" else _project_packed
 
     def of_row(row: jax.Array) -> jax.Array:
         # Without the barrier, XLA unpacks the codes once before a decode loop, and holds them in float32.
-        operands = lax.optimization_barrier((row.astype(jnp.float32), matrix))
-        return (_project_int8 if int8 else _project_packed)(*operands).astype(out_dtype)
+        return run(*lax.optimization_barrier((row.astype(jnp.float32), matrix))).astype(out_dtype)
 
     return of_row(rows[0])[None] if len(rows) == 1 else lax.map(of_row, rows)
 
@@ -69,24 +63,15 @@ def only_after(rows: jax.Array, matrix: Quantized) -> Quantized:
     return jax.tree.map(lambda part: jnp.where(passed, part, jnp.zeros((), part.dtype)), matrix)
 
 
-def _project_by_digits(rows: jax.Array, matrix: Quantized) -> jax.Array:
-    """XLA multiplies int8 quickly only by int8, so each row is written as digits."""
-    units = jnp.abs(rows).max(axis=1, keepdims=True) / (_BASE - 1)
-    rest, digits = rows / jnp.where(units == 0, 1, units), []
-    for _ in range(_DIGITS):
-        digits.append(jnp.round(rest))
-        rest = (rest - digits[-1]) * _BASE
-    operands = matrix.values, jnp.concatenate(digits).astype(jnp.int8)
-    sums = lax.optimization_barrier(
-        lax.dot_general(*operands, (((1,), (1,)), ((), ())), preferred_element_type="int32")
-    )
-    parts = jnp.split(sums.T.astype(jnp.float32), _DIGITS)
-    return sum(part / _BASE**place for place, part in enumerate(parts)) * units * matrix.scales.T
+def copy_of(bank: Any, expert: jax.Array) -> Any:
+    """`bank[expert]`. XLA vectorises no loop over codes whose start is data, and only a branch makes it copy them."""
+    if not (cpu_kernels() and formats_in(bank)):
+        return bank[expert]
+    return lax.cond(expert >= 0, lambda: bank[expert], lambda: jax.tree.map(jnp.zeros_like, bank[0]))
 
 
 @jax.jit
 def _project_int8(row: jax.Array, matrix: Quantized) -> jax.Array:
-    """For one row, digits are as fast only where the processor multiplies int8 itself."""
     runs, x = matrix.values.reshape(matrix.shape[0], -1, _INT8_RUN), row.reshape(-1, _INT8_RUN)
     sums = _summed(lambda own, fields, _: runs[:, own] * fields[0], x, _INT8_RUN, _INT8_STRETCHES)
     return sums * matrix.scales[:, 0]

@@ -10,6 +10,7 @@ import zoo
 from tests.support.compare import assert_close, relative_error
 from zoo.configs.quantization import INT4, INT8, Format
 from zoo.layers.conv import convolve
+from zoo.layers.experts import apply_by_tiles, apply_per_token
 from zoo.layers.fitted import mixed_format
 from zoo.layers.kernels import cpu_products, winograd
 from zoo.layers.linear import project
@@ -85,20 +86,21 @@ def test_the_recurrent_step_equals_an_accelerators(monkeypatch, channels):
 
 @pytest.mark.optimized
 @pytest.mark.parametrize(
-    ("format", "count"), [(INT8, 1), (INT8, 5), (INT4, 3), (mixed_format(("down",), routed=False), 1)]
+    ("format", "count", "columns"),
+    [(INT8, 1, 19 * 32), (INT8, 5, 17 * 32), (INT4, 3, 523), (mixed_format(("down",), routed=False), 1, 523)],
 )
-def test_quantised_products_equal_those_of_the_widened_matrix(format, count):
+def test_quantised_products_equal_those_of_the_widened_matrix(format, count, columns):
     rng = np.random.default_rng(0)
-    matrix = quantize(rng.normal(size=(515, 523)).astype(np.float32), format, np.float32)
-    rows, wide = rng.normal(size=(count, 523)).astype(np.float32), np.asarray(dense(matrix), np.float64)
+    matrix = quantize(rng.normal(size=(515, columns)).astype(np.float32), format, np.float32)
+    rows, wide = rng.normal(size=(count, columns)).astype(np.float32), np.asarray(dense(matrix), np.float64)
     run = jax.jit(lambda rows, matrix: project(rows, matrix))
     assert cpu_products.supports_quantized(jax.device_put(rows), matrix)
     # Trained models have a few channels that dwarf the others.
-    for given in (rows, rows * 1e-20, rows * np.where(np.arange(523) == 7, 1e4, 1).astype(np.float32)):
+    for given in (rows, rows * 1e-20, rows * np.where(np.arange(columns) == 7, 1e4, 1).astype(np.float32)):
         assert relative_error(np.asarray(run(given, matrix), np.float64), given @ wide.T) < 1e-5
     assert not run(0 * rows, matrix).any()
     for bad in (np.nan, np.inf):
-        assert not np.isfinite(run(np.where(np.arange(523) == 300, bad, rows), matrix)).any()
+        assert not np.isfinite(run(np.where(np.arange(columns) == 300, bad, rows), matrix)).any()
     assert_close(jax.grad(lambda rows: run(rows, matrix).sum())(rows), np.tile(wide.sum(axis=0), (count, 1)))
 
 
@@ -121,10 +123,18 @@ def test_one_row_times_a_packed_matrix(kind, group):
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize("count", [1, 8])
+@pytest.mark.parametrize("count", [1, 8, 16])
 def test_a_loop_does_not_hold_all_its_matrices_widened(count):
     def loop(matrices, x, steps):
         return jax.lax.fori_loop(0, steps, lambda _, x: functools.reduce(project, matrices, x), x)
 
     compiled = jax.jit(loop).lower([layout((512, 512), INT4, np.float32)] * 6, normal(count, 512), 2).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 3 * 512 * 512 * 4
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("format", [INT8, INT4])
+def test_a_token_through_large_quantised_experts(format):
+    banks = [quantize(normal(3, rows, 512) / 20, format, np.float32) for rows in (1024, 512)]
+    routed = normal(1, 512), np.array([[2, 0]], np.int32), normal(1, 2)
+    assert_close(jax.jit(apply_by_tiles)(*routed, *banks), jax.jit(apply_per_token)(*routed, *map(dense, banks)))
