@@ -90,7 +90,7 @@ def test_a_bad_row_fails_alone(tmp_path):
     ("name", "content", "message"),
     [
         ("in.csv", "id,question\n1,a\n", 'has no "prompt" or .* only "id", "question"; give a prompt'),
-        ("in.csv", '{"prompt": "JSON, and no rows below it"}\n', 'has no "prompt"'),
+        ("in.csv", '\n{"id": 1, "prompt": "a"}\n', "holds JSON Lines"),
         ("in.csv", "prompt,Note,note\na,b,c\n", 'two columns named "note"'),
         ("in.csv", b"PK\x03\x04\x00\x00\xff\xfe", "not text in UTF-8"),
         ("in.xlsx", b"PK\x03\x04", "is a workbook; save"),

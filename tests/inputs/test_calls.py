@@ -224,6 +224,22 @@ def test_a_template_that_is_not_recognised_takes_its_calls_back_once(calls):
     assert tokenizer.decode(prompt_of(tokenizer, template, [{"role": "user", "content": "?"}, turn])).count("now") == 1
 
 
+def test_a_template_that_looks_for_the_key_sees_no_empty_list_of_calls():
+    source = "{{ tools | length }}{% for turn in messages %}{{ turn.content }}{{ 'tool_calls' in turn }}{% endfor %}"
+    turn = {"role": "assistant", "content": "No.", "tool_calls": []}
+    assert prompt_of(tokenizer_with(), ChatTemplate(source), [turn]) == [*b"2No.False"]
+
+
+def test_a_bare_call_may_follow_a_control_token():
+    """As Llama 3 writes it."""
+    tokenizer = tokenizer_with("<|python_tag|>")
+    transcript = Transcript(tokenizer, [], toolbox=Toolbox.of(BARE_JSON, TOOLS))
+    for token in tokenizer.encode('<|python_tag|>{"name": "now", "parameters": {"a": 1}}', control_tokens=True):
+        transcript.push(token)
+    transcript.finish()
+    assert (transcript.content, pairs_of(transcript.tool_calls)) == ("", [("now", {"a": 1})])
+
+
 def test_replies_streams_conversations_and_records(dense, tmp_path):
     text = f"I will look.\n{NOW}"
     options = {"logits_processor": saying(text, IM_END), "max_new_tokens": 100, "tools": TOOLS[1:]}

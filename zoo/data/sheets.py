@@ -23,6 +23,7 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _HEADER_WITHIN_LINES = 50
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_JSON_OBJECT = re.compile(r'\s*\{\s*"[^"\n]*"\s*:')
 
 
 class _Header(NamedTuple):
@@ -46,6 +47,8 @@ def read_sheet(location: str, columns: Columns, *, quiet: bool = False) -> Itera
     with explained("read", location), open_text(location) as file:
         lines = _lines(file, name)
         head = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
+        if _JSON_OBJECT.match("".join(head)):
+            raise InputError(f"{name} holds JSON Lines, not a table; end its name in .jsonl")
         if (header := _find_header(head, columns)) is None:
             return
         names = _names(header, name)

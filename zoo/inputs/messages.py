@@ -85,8 +85,9 @@ def _read_message(message: Any, where: str, padded: bool) -> tuple[dict[str, Any
         message["content"] = message.pop("refusal")
     if not message.keys() & {"content", "tool_calls", "reasoning_content", "reasoning", "thinking"}:
         raise InputError(f"{where} has no content; its keys are {list(message)}")
-    if "tool_calls" in message:
-        message["tool_calls"] = read_tool_calls(message["tool_calls"], f"{where}.tool_calls", padded=padded)
+    # Clients send an empty list for no calls, and Llama 3's template looks only for the key.
+    if calls := read_tool_calls(message.pop("tool_calls", []), f"{where}.tool_calls", padded=padded):
+        message["tool_calls"] = calls
     for key, remedy in _MISPLACED.items():
         if is_given(message.get(key)):
             raise InputError(f"{where} has the key {key!r}; {remedy}")
