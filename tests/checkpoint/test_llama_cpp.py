@@ -115,6 +115,7 @@ def test_the_draft_head_comes_along(converted):
     jax.tree.map(assert_close, ours["decoder"]["draft_head"], theirs["decoder"]["draft_head"])
 
 
+@pytest.mark.slow
 def test_a_quantised_and_split_qwen3_5_equals_transformers_on_the_same_file(tmp_path, monkeypatch):
     """Its value heads are half a K block wide, as in the published models."""
     llama_cpp.run("llama-gguf-split", "--version")

@@ -43,6 +43,7 @@ def test_replies_are_the_plain_ones_and_a_poor_head_is_soon_left_alone(model):
     assert_drafted_and_same(model, "Which?", choices=["the first one", "the second one"], ignore_eos=False)
 
 
+@pytest.mark.slow
 def test_rows_that_share_a_stem_and_outgrow_their_cache(model, monkeypatch):
     prompts = [token_ids(230).tolist() + token_ids(length, seed=length).tolist() for length in (18, 21, 24)]
     plain = model.generate_batch(prompts, **DRAWN)
@@ -80,6 +81,7 @@ def test_an_engine_a_chat_and_a_job_take_the_head_when_they_begin(model):
         model.engine().submit("Hi", speculate="mtp")
 
 
+@pytest.mark.slow
 def test_random_quantised_and_pruned_models_draft(model, folder, tmp_path):
     fp8, _ = write_fp8(folder, tmp_path, r"self_attn\..*_proj\.weight")
     others = zoo.random(HYBRID), zoo.load(fp8), model.prune_experts(dict.fromkeys(range(3), range(4)))

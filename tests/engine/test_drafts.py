@@ -74,6 +74,7 @@ def test_right_wrong_and_partly_right_drafts_give_the_plain_reply(request, name,
 
 
 @pytest.mark.parametrize("name", ["hybrid", "dense"])
+@pytest.mark.slow
 def test_rows_advance_apart_and_outgrow_their_cache(request, name, oracle, monkeypatch):
     model, options = request.getfixturevalue(name), DRAWN | {"max_new_tokens": 30}
     prompts = [token_ids(length, seed=length).tolist() for length in (238, 241, 246)]

@@ -38,6 +38,7 @@ def random_request(rng, seeing):
 
 
 @pytest.mark.parametrize("name", ["hybrid", "dense"])
+@pytest.mark.slow
 def test_random_traffic_gives_each_request_the_reply_that_it_has_alone(request, name, monkeypatch):
     model, seen = request.getfixturevalue(name), collections.Counter()
     monkeypatch.setattr("zoo.engine.request.RESERVED_TOKENS", 2)

@@ -132,6 +132,7 @@ def test_a_model_with_a_users_modules_generates(edited):
     assert next(model.generate_rows([{"prompt": IDS[0]}], logprobs=True, **GREEDY))["token_ids"] == reply.token_ids
 
 
+@pytest.mark.slow
 def test_it_is_probed_and_trained_and_says_why_it_cannot_be_saved(edited, tmp_path):
     _, model = edited
     assert model.probe(IDS, record="feed_forward_output")["feed_forward_output"][0].shape == (2, 9, 40)

@@ -137,6 +137,7 @@ def test_transformers_and_peft_open_what_we_save(case, tmp_path):
     assert_close(adapted.logits(case.our_inputs()), expected)
 
 
+@pytest.mark.slow
 def test_a_lora_step_starts_from_the_references_loss(case, tmp_path):
     rows = [{"messages": case.messages(2), **case.media(1)}]
     zoo.finetune(
@@ -160,6 +161,7 @@ def check_on_a_mesh(*folders):
         assert_close(*(one.prefill(one.params, one.init_cache(1, 256), inputs)[0] for one in (spread, single)))
 
 
+@pytest.mark.slow
 def test_gemma_is_sharded(cases):
     on_devices(4, check_on_a_mesh, str(cases("gemma4_e").folder), str(cases("gemma4_moe").folder))
 
@@ -175,6 +177,7 @@ def test_gemma_keeps_only_the_keys_that_it_needs(cases):
     ]
 
 
+@pytest.mark.slow
 def test_gemma_drafts_and_runs_from_embeddings(cases):
     model, ids = cases("gemma4_e").model, token_ids(1, 30)
     assert_drafts_change_nothing(model)
@@ -183,6 +186,7 @@ def test_gemma_drafts_and_runs_from_embeddings(cases):
     assert model.probe(ids, "head_outputs")["head_outputs"][4].shape == (1, 30, 6, 16)
 
 
+@pytest.mark.slow
 def test_gemmas_experts_are_offloaded_and_pruned(cases, tmp_path):
     (_, _, folder, model, _), ids = cases("gemma4_moe"), token_ids(1, 30)
     offloaded = zoo.load(folder, disk_experts=True, expert_cache_size=3, cpu_expert_layers=1)

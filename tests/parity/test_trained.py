@@ -50,6 +50,7 @@ def test_bfloat16_is_as_near_to_float32_as_transformers_own(expected):
     assert relative_error(model.logits(inputs), expected[0]) < 1.5 * relative_error(theirs, expected[0])
 
 
+@pytest.mark.slow
 def test_int8_keeps_the_perplexity_within_one_percent():
     whole, int8 = (zoo.load(SMOLLM2, dtype="float32", quantize=quantize) for quantize in (None, "int8"))
     rows = passages(whole, 4, 256)

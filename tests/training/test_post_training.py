@@ -170,6 +170,7 @@ def test_dpo_learns_and_resumes(small, small_folder, tmp_path):
     jax.tree.map(np.testing.assert_array_equal, zoo.load(tmp_path / "run" / "model").params, trained.params)
 
 
+@pytest.mark.slow
 def test_an_adapters_reference_is_the_model_without_it_and_sees_the_picture(hybrid, tmp_path):
     model, row = stirred(hybrid.with_lora(2)), PAIRS[0] | {"images": [picture(64, 64)]}
     with pytest.warns(UserWarning, match="merged"):

@@ -33,6 +33,7 @@ def assert_packing_changes_nothing(model, examples):
     assert_close((found, metrics.loss, metrics.balance), (apart, expected.loss, expected.balance))
 
 
+@pytest.mark.slow
 def test_packed_examples_share_nothing_in_a_hybrid_with_pictures(hybrid):
     talks = [(chat("?", "one"), None), (chat("Look", "two"), picture(64, 64)), (chat("long " * 9, "3"), None)]
     examples = [chat_example(hybrid.processor, talk, images=image) for talk, image in [*talks, talks[1]]]

@@ -14,6 +14,7 @@ NAME = "stabilityai/sd-vae-ft-mse"
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_photograph_and_its_latents_equal_diffusers():
     try:
         peer = diffusers.AutoencoderKL.from_pretrained(NAME).requires_grad_(False)
