@@ -1,5 +1,8 @@
 """Compiles for TPUs that are not there, and prints each program's memory on one chip. Nothing runs.
 
+The decoder's programs also get the compiler's count of operations or bytes, beside what the model needs. These are no
+timings: the compiler counts a loop's body once, and a kernel as the kernel declares itself.
+
 It needs `jax[tpu]`, best in an environment of its own, and an empty network namespace, because libtpu would
 otherwise ask a cloud metadata server where it is:
 
@@ -12,8 +15,8 @@ import functools
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from benchmarks import harness
 from zoo.encoders.grid import Tower
@@ -25,7 +28,16 @@ SLICES["v6e-8"] = "v6e:2x4", 8, 31.25 * 2**30
 BATCH, LENGTH = 8, 4096
 # Tunnel stubs that Linux can put in every new namespace.
 _ALWAYS_THERE = "sit", "tunl", "gre", "erspan", "ip6", "ip_vti"
-Program = tuple[str, Callable[..., Any], tuple[Any, ...], tuple[int, ...]]
+
+
+class Program(NamedTuple):
+    """`needs` is for all chips together, by the names of the compiler's counts."""
+
+    label: str
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]
+    donated: tuple[int, ...] = ()
+    needs: Mapping[str, float] = {}
 
 
 def described_params(module: Any, mesh: Any) -> Any:
@@ -53,6 +65,18 @@ def whole(mesh: Any, tree: Any) -> Any:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree)
 
 
+def weights_used(config: Any, params: Any, tokens: int) -> float:
+    """How many a pass over these tokens multiplies by in the layers, if no two choose the same expert."""
+    import jax
+
+    def used(index: int, path: Any) -> float:
+        moe = config.routed_layers.get(index)
+        return min(tokens * moe.top_k / moe.experts, 1) if "['experts']" in jax.tree_util.keystr(path) else 1
+
+    blocks = params["decoder"]["blocks"]
+    return sum(leaf.size * used(path[0].key, path) for path, leaf in jax.tree.leaves_with_path(blocks))
+
+
 def decoder_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
     """What `generate` runs for 8 prompts of 4,096 tokens, but with a whole prefill chunk as one program."""
     import jax.numpy as jnp
@@ -62,6 +86,7 @@ def decoder_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
     from zoo.engine.settings import History
     from zoo.inputs.batch import Inputs
     from zoo.language_model import LanguageModel
+    from zoo.layers.quantized import bytes_of
     from zoo.memory.footprint import cache_layout
     from zoo.steps import tokens as steps
 
@@ -73,7 +98,10 @@ def decoder_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
         return steps.prefill(config, params, cache, Inputs.from_token_ids(token_ids))
 
     chunk = whole(mesh, np.zeros((BATCH, default_chunk(BATCH)), np.int32))
-    yield f"prefill, {BATCH} x {chunk.shape[1]} at a time", prefill, (params, cache, chunk), (1,)
+    head = config.decoder.vocab_size * config.decoder.width
+    # Without the mixers' own arithmetic, which makes the ratio a little too high.
+    needs = {"flops": 2 * (chunk.size * weights_used(config.decoder, params, 1) + BATCH * head)}
+    yield Program(f"prefill, {BATCH} x {chunk.shape[1]} at a time", prefill, (params, cache, chunk), (1,), needs)
 
     counts, pairs = np.zeros(BATCH, np.int32), np.zeros((BATCH, 2), np.uint32)
     controls = loop.Controls(
@@ -82,7 +110,8 @@ def decoder_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
     history = History(np.zeros((BATCH, 2 * LENGTH + 1), np.int32), counts, counts)
     operands = whole(mesh, (controls, history, np.zeros(BATCH, bool), None, np.zeros(3, np.int32)))
     burst = functools.partial(loop.burst, config, loop.Variant(None, None))
-    yield f"decode loop, {BATCH} rows", burst, (params, cache, *operands), (1,)
+    needs = {"bytes accessed": 2 * (weights_used(config.decoder, params, BATCH) + head) + bytes_of(cache)}
+    yield Program(f"decode loop, {BATCH} rows", burst, (params, cache, *operands), (1,), needs)
 
 
 def picture_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
@@ -107,15 +136,15 @@ def picture_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
         if layers is not None:
             vision = dataclasses.replace(vision, depth=2, full_attention_blocks=(1,) if vision.window else ())
         operands = described_params(Tower(vision), mesh), whole(mesh, patches)
-        yield f"{name}'s tower, {side} px", functools.partial(encode, vision), operands, ()
+        yield Program(f"{name}'s tower, {side} px", functools.partial(encode, vision), operands)
 
     config, side = VAE_PRESETS["sdxl-vae"], 1024 if layers is None else 128
     params = described_params(Autoencoder(config), mesh)
     vae = Vae(config, params, jnp.dtype("bfloat16"), None)  # type: ignore[arg-type]
     latents, pixels = np.zeros((1, side // 8, side // 8, 4), np.float32), np.zeros((1, side, side, 3), np.float32)
-    yield f"VAE decode, {side} px", vae.decode_fn, (params, whole(mesh, latents)), ()
+    yield Program(f"VAE decode, {side} px", vae.decode_fn, (params, whole(mesh, latents)))
     if layers is None:
-        yield f"VAE encode, {side} px", vae.encode_fn, (params, whole(mesh, pixels)), ()
+        yield Program(f"VAE encode, {side} px", vae.encode_fn, (params, whole(mesh, pixels)))
 
 
 def training_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
@@ -152,7 +181,8 @@ def training_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
         state, frozen = jax.tree.map_with_path(placed, jax.eval_shape(start, params))
         batch = whole(mesh, Batch.from_token_ids(np.zeros((mesh.size, 2048), np.int32)))
         step = functools.partial(train_step, config, optimizer, balance_weight=0.001)
-        return f"{name}, {f'LoRA of rank {rank}' if rank else 'all weights'}", step, (state, frozen, batch), (0,)
+        label = f"{name}, {f'LoRA of rank {rank}' if rank else 'all weights'}"
+        return Program(label, step, (state, frozen, batch), (0,))
 
     yield program("qwen3.5-9b", None)
     yield program("qwen3.5-35b-a3b", 16)
@@ -161,7 +191,7 @@ def training_programs(mesh: Any, layers: int | None) -> Iterator[Program]:
 def fits(name: str, program: Program) -> bool:
     import jax
 
-    label, function, operands, donated = program
+    label, function, operands, donated, needs = program
     compiled = jax.jit(function, donate_argnums=donated, keep_unused=True).lower(*operands).compile()
     memory, limit = compiled.memory_analysis(), SLICES[name][2]
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -171,12 +201,15 @@ def fits(name: str, program: Program) -> bool:
         f"({memory.temp_size_in_bytes / 1e9:.2f} temporary), {kernels} kernels",
         flush=True,
     )
+    for kind, needed in needs.items():
+        counted, share = compiled.cost_analysis()[kind], needed / SLICES[name][1]
+        print(f"{name}    {kind}: {counted:.3g} counted, {share:.3g} needed, {counted / share:.2f} times", flush=True)
     return total <= limit
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--slices", nargs="+", choices=SLICES, default=["v5e-8", "v6e-4"])
+    parser.add_argument("--slices", nargs="+", choices=SLICES, default=list(SLICES))
     parser.add_argument(
         "--parts", nargs="+", choices=("decoder", "pictures", "training"), default=["decoder", "pictures"]
     )
