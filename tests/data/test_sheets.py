@@ -77,6 +77,10 @@ def test_options_get_their_types_and_data_stays_text(tmp_path):
     assert row == {"prompt": "[1]", "stop": "7", "top_k": "5", "seed": "007", "top_p": "0,9"} | typed
 
 
+def test_json_lines_are_read_under_a_tables_name(tmp_path):
+    assert values(saved(tmp_path, '\n{"id": 1, "prompt": "a, b"}\n')) == [{"id": 1, "prompt": "a, b"}]
+
+
 def test_a_bad_row_fails_alone(tmp_path):
     lines = b'id,prompt\n1,a, b\n2\n3,caf\xe9\n4,"Hi" she said\n5,fine\n6,"never closed\n7,lost\n'
     rows = list(open_rows(saved(tmp_path, lines), Columns(TO_ANSWER)).rows)
@@ -90,7 +94,6 @@ def test_a_bad_row_fails_alone(tmp_path):
     ("name", "content", "message"),
     [
         ("in.csv", "id,question\n1,a\n", 'has no "prompt" or .* only "id", "question"; give a prompt'),
-        ("in.csv", '\n{"id": 1, "prompt": "a"}\n', "holds JSON Lines"),
         ("in.csv", "prompt,Note,note\na,b,c\n", 'two columns named "note"'),
         ("in.csv", b"PK\x03\x04\x00\x00\xff\xfe", "not text in UTF-8"),
         ("in.xlsx", b"PK\x03\x04", "is a workbook; save"),

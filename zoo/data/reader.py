@@ -13,7 +13,7 @@ from zoo.data.columns import Columns
 from zoo.data.folders import files_in, is_pattern, matches, other_kinds, suffix_of
 from zoo.data.jsonl import read_lines
 from zoo.data.row import Row
-from zoo.data.sheets import read_sheet
+from zoo.data.sheets import holds_json_lines, read_sheet
 from zoo.data.storage import exists, is_folder, is_local, is_on_web
 from zoo.data.tables import count_parquet, is_data_set, numbered, read_parquet, rows_of, rows_of_data_set
 from zoo.errors import InputError
@@ -146,7 +146,8 @@ def _of_tables(name: str, root: str, files: Mapping[str, str], columns: Columns)
 
 def _format(location: str) -> str:
     path = urllib.parse.urlsplit(location).path if is_on_web(location) else location
-    return suffix_of(path.lower().removesuffix(".gz"))
+    suffix = suffix_of(path.lower().removesuffix(".gz"))
+    return ".jsonl" if suffix in SHEETS and holds_json_lines(location) else suffix
 
 
 def _read(location: str, columns: Columns, *, quiet: bool = False) -> Iterator[Row]:

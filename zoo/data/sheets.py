@@ -6,6 +6,7 @@ pyarrow's reader will not do: after a quote that is never closed, it takes all l
 import collections
 import csv
 import itertools
+import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -37,6 +38,14 @@ class _Header(NamedTuple):
     @property
     def width(self) -> int:
         return sum(1 for cell in self.cells if cell.strip())
+
+
+def holds_json_lines(location: str) -> bool:
+    """The first release read those under any name. Only a file on a disk can be looked into before it is read."""
+    if not os.path.isfile(location):
+        return False
+    with explained("read", location), open_text(location) as file:
+        return bool(_JSON_OBJECT.match(file.read(2**12)))
 
 
 def read_sheet(location: str, columns: Columns, *, quiet: bool = False) -> Iterator[Row]:
