@@ -4,6 +4,7 @@ import gzip
 import re
 import warnings
 
+import fsspec
 import pytest
 
 import zoo
@@ -79,6 +80,13 @@ def test_options_get_their_types_and_data_stays_text(tmp_path):
 
 def test_json_lines_are_read_under_a_tables_name(tmp_path):
     assert values(saved(tmp_path, '\n{"id": 1, "prompt": "a, b"}\n')) == [{"id": 1, "prompt": "a, b"}]
+
+
+def test_json_lines_under_a_tables_name_are_refused_in_a_bucket(tmp_path):
+    with fsspec.open(location := f"memory://{tmp_path.name}/in.csv", "wb") as file:
+        file.write(b'{"prompt": "JSON, and no rows below it"}\n')
+    with pytest.raises(zoo.InputError, match="holds JSON Lines"):
+        open_rows(location, Columns(TO_ANSWER))
 
 
 def test_a_bad_row_fails_alone(tmp_path):

@@ -74,7 +74,7 @@ def open_rows(data: Any, columns: Columns) -> Source:
 def holds_rows(location: str) -> bool:
     """Whether it is a table, a local folder or a pattern, as far as its name tells."""
     is_many = is_local(location) and (is_folder(location) or ("*" in location and not exists(location)))
-    return is_many or _format(location) in (*PARQUET, *SHEETS, ".jsonl")
+    return is_many or _suffix(location) in (*PARQUET, *SHEETS, ".jsonl")
 
 
 def _open_location(location: str, columns: Columns) -> Source:
@@ -120,21 +120,23 @@ def _of_tables(name: str, root: str, files: Mapping[str, str], columns: Columns)
     """`files` has each location with its path from `root`."""
 
     def rows_in(location: str) -> Iterator[Row]:
-        rows, path = _read(location, columns), files[location]
-        if _format(location) in PARQUET and (partition := _partition(path)):
+        format = _format(location)
+        rows, path = _read(location, format, columns), files[location]
+        if format in PARQUET and (partition := _partition(path)):
             rows = (row._replace(value=partition | row.value) for row in rows)
         file = source_name(location, "file")
-        is_lines = _format(location) not in (*PARQUET, *SHEETS, *WORKBOOKS)
+        is_lines = format not in (*PARQUET, *SHEETS, *WORKBOOKS)
         rows = _checked_lines(rows, columns, location) if is_lines else _checked(rows, columns, file)
         rows = (row._replace(place=f"{row.place} of {path}") for row in rows) if len(files) > 1 else rows
-        if _format(location) in SHEETS:
+        if format in SHEETS:
             return columns.typed(columns.arranged(rows))
         rows = columns.arranged(rows)
-        return columns.without_unread_bytes(rows) if _format(location) in PARQUET else rows
+        return columns.without_unread_bytes(rows) if format in PARQUET else rows
 
     def count_in(location: str) -> int:
-        is_parquet = _format(location) in PARQUET
-        return count_parquet(location) if is_parquet else sum(1 for _ in _read(location, columns, quiet=True))
+        if (format := _format(location)) in PARQUET:
+            return count_parquet(location)
+        return sum(1 for _ in _read(location, format, columns, quiet=True))
 
     def count() -> int | None:
         return sum(map(count_in, files)) if all(is_local(file) and os.path.isfile(file) for file in files) else None
@@ -144,18 +146,23 @@ def _of_tables(name: str, root: str, files: Mapping[str, str], columns: Columns)
     return Source(name, columns, rows, count, root, list(files))
 
 
-def _format(location: str) -> str:
+def _suffix(location: str) -> str:
     path = urllib.parse.urlsplit(location).path if is_on_web(location) else location
-    suffix = suffix_of(path.lower().removesuffix(".gz"))
+    return suffix_of(path.lower().removesuffix(".gz"))
+
+
+def _format(location: str) -> str:
+    """The suffix that it should have. This may open the file."""
+    suffix = _suffix(location)
     return ".jsonl" if suffix in SHEETS and holds_json_lines(location) else suffix
 
 
-def _read(location: str, columns: Columns, *, quiet: bool = False) -> Iterator[Row]:
-    if (suffix := _format(location)) in WORKBOOKS:
+def _read(location: str, format: str, columns: Columns, *, quiet: bool = False) -> Iterator[Row]:
+    if format in WORKBOOKS:
         raise InputError(f"{source_name(location, 'file')} is a workbook; save its sheet as CSV UTF-8")
-    if suffix in SHEETS:
+    if format in SHEETS:
         return read_sheet(location, columns, quiet=quiet)
-    return read_parquet(location) if suffix in PARQUET else read_lines(location)
+    return read_parquet(location) if format in PARQUET else read_lines(location)
 
 
 def _partition(path: str) -> dict[str, str | None]:
