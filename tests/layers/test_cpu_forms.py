@@ -87,14 +87,17 @@ def test_the_recurrent_step_equals_an_accelerators(monkeypatch, channels):
 @pytest.mark.optimized
 @pytest.mark.parametrize(
     ("format", "count", "columns"),
-    [(INT8, 1, 19 * 32), (INT8, 5, 17 * 32), (INT4, 3, 523), (mixed_format(("down",), routed=False), 1, 523)],
+    [
+        *((INT8, 1, 19 * 32), (INT8, 5, 17 * 32), (INT8, 1, 523), (INT8, 5, 523)),
+        *((INT4, 3, 523), (mixed_format(("down",), routed=False), 1, 523)),
+    ],
 )
 def test_quantised_products_equal_those_of_the_widened_matrix(format, count, columns):
     rng = np.random.default_rng(0)
     matrix = quantize(rng.normal(size=(515, columns)).astype(np.float32), format, np.float32)
     rows, wide = rng.normal(size=(count, columns)).astype(np.float32), np.asarray(dense(matrix), np.float64)
     run = jax.jit(lambda rows, matrix: project(rows, matrix))
-    assert cpu_products.supports_quantized(jax.device_put(rows), matrix)
+    assert cpu_products.supports_quantized(jax.device_put(rows), matrix) == ((format, columns) != (INT8, 523))
     # Trained models have a few channels that dwarf the others.
     for given in (rows, rows * 1e-20, rows * np.where(np.arange(columns) == 7, 1e4, 1).astype(np.float32)):
         assert relative_error(np.asarray(run(given, matrix), np.float64), given @ wide.T) < 1e-5
