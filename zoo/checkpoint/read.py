@@ -1,4 +1,4 @@
-"""Streaming a checkpoint onto the device. The host holds one weight at a time."""
+"""Streaming a checkpoint onto the device. The host holds the weight that it reads, and the one that it sends."""
 
 import collections
 import functools
@@ -18,12 +18,12 @@ from zoo.checkpoint.tensors import on_threads
 from zoo.configs.quantization import Format
 from zoo.display import byte_bar
 from zoo.errors import CheckpointError, NumericsError
-from zoo.layers.quantized import Quantized, Stacked, layout, quantize
+from zoo.layers.quantized import Quantized, Stacked, bytes_of, layout, quantize
 from zoo.layers.weights import Params, Path, dtype_of, nest, shape_of
 
 # Values that are in full precision at once while a weight is quantised.
 _QUANTIZED_AT_ONCE = 2**26
-_FEW_ENTRIES = 8
+_FEW_ENTRIES, _SMALL_BYTES, _LARGE_BYTES = 8, 2**20, 2**24
 
 
 class WeightReader:
@@ -96,8 +96,9 @@ class WeightReader:
             for part, piece in zip(jax.tree.leaves(whole), pieces, strict=True):
                 part[region] = piece
 
-        # Threads pay only for a whole bank. The few experts of a cache miss are on threads already.
-        on_threads(fill, entries) if len(entries) > _FEW_ENTRIES else list(map(fill, entries))
+        # The few experts of a cache miss are on threads already.
+        is_large = len(entries) > _FEW_ENTRIES or bytes_of(described) >= _LARGE_BYTES
+        on_threads(fill, entries) if is_large else list(map(fill, entries))
         return whole
 
     def _read_entry(self, entry: Entry, rows: range, dtype: np.dtype) -> Any:
@@ -144,13 +145,16 @@ def read_each(reader: WeightReader, jobs: Mapping[Path, Callable[[], Any]], prog
     sizes: collections.Counter[Path] = collections.Counter()
     for path in reader.table.weights:
         sizes[path if path in jobs else path[:-1]] += reader.stored_bytes(path)
-    loaded = {}
+    loaded, sending = {}, None
     with byte_bar("Loading weights", sum(sizes[path] for path in jobs), progress) as bar:
         for path, job in jobs.items():
-            # Waiting lets the host copy go before the next one is made.
-            loaded[path] = jax.block_until_ready(job())
+            loaded[path] = job()
+            # Waiting for the one before lets its host copy go. A small one would not keep the device's link busy.
+            if sizes[path] > _SMALL_BYTES:
+                jax.block_until_ready(sending)
+                sending = loaded[path]
             bar.update(sizes[path])
-    return loaded
+        return jax.block_until_ready(loaded)
 
 
 def _overlap(one: range, other: range) -> range:

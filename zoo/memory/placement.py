@@ -150,7 +150,7 @@ class Placement:
 
 
 def _place_on(device: Any, read: Callable[[range], Any], rows: range) -> Any:
-    return jax.block_until_ready(jax.device_put(read(rows), device))
+    return jax.device_put(read(rows), device)
 
 
 def _read_cpu_experts(reader: WeightReader, path: Path, moe: MoeConfig) -> CpuExperts:
