@@ -191,6 +191,7 @@ class Tiling(NamedTuple):
     owners: jax.Array  # [tiles]: each tile's expert
     used: jax.Array  # the number of leading tiles that hold anything
     slots: jax.Array  # [tokens, k]: where each choice went
+    fills: jax.Array  # [tiles]: how many of its owner's choices lie in this tile and in later ones
 
 
 def _tile_size(choices: int, experts: int) -> int:
@@ -218,10 +219,12 @@ def plan_tiles(ids: jax.Array, experts: int, size: int) -> Tiling:
     so_far = _running_counts(ids, experts)
     tile_counts = -(-so_far[-1] // size)
     tile_ends = jnp.cumsum(tile_counts)
-    slots = jnp.take_along_axis((tile_ends - tile_counts) * size + so_far - 1, ids, axis=1, mode="clip")
+    run_starts = (tile_ends - tile_counts) * size
+    slots = jnp.take_along_axis(run_starts + so_far - 1, ids, axis=1, mode="clip")
     slots = jnp.where(ids < experts, slots, most_tiles * size)
     owners = jnp.sum(tile_ends[:-1] <= jnp.arange(most_tiles)[:, None], axis=1, dtype=jnp.int32)
-    return Tiling(_tokens_in(slots, most_tiles, size), owners, tile_ends[-1], slots)
+    fills = (run_starts + so_far[-1])[owners] - jnp.arange(most_tiles, dtype=jnp.int32) * size
+    return Tiling(_tokens_in(slots, most_tiles, size), owners, tile_ends[-1], slots, fills)
 
 
 def _running_counts(ids: jax.Array, experts: int) -> jax.Array:
@@ -255,7 +258,7 @@ def apply_in_place(
     slots = jnp.where(fits, ids * size + places, experts * size)
     tokens, slots = lax.optimization_barrier((_tokens_in(slots, experts, size), slots))
     through = functools.partial(_through_expert, gating=gating)
-    outputs = jax.vmap(through)(x.at[tokens].get(mode="promise_in_bounds"), gate_up, down)
+    outputs = jax.vmap(through)(_rows_at(x, tokens), gate_up, down)
     rest = lax.optimization_barrier(plan_tiles(jnp.where(spills, ids, NO_EXPERT), experts, size // 2))
     count = min(_SPILLED_TILES, len(rest.owners))
 
@@ -266,6 +269,15 @@ def apply_in_place(
 
     spilled = lax.fori_loop(0, -(-rest.used // count), run_group, lax.empty((*rest.tokens.shape, x.shape[-1]), x.dtype))
     return _chosen_sum(outputs, slots, weights, fits) + _chosen_sum(spilled, rest.slots, weights, spills)
+
+
+def _rows_at(x: jax.Array, tokens: jax.Array) -> jax.Array:
+    """`x[tokens]`, without a gradient. A GPU gathers 16-bit numbers in two thirds of the time as pairs."""
+    if x.dtype.itemsize != 2 or x.shape[1] % 2:
+        return x.at[tokens].get(mode="promise_in_bounds")
+    pairs = lax.optimization_barrier(lax.bitcast_convert_type(x.reshape(len(x), -1, 2), jnp.uint32))
+    rows = lax.optimization_barrier(pairs.at[tokens].get(mode="promise_in_bounds"))
+    return lax.bitcast_convert_type(rows, x.dtype).reshape(*tokens.shape, -1)
 
 
 def _chosen_sum(outputs: jax.Array, slots: jax.Array, weights: jax.Array, counted: jax.Array) -> jax.Array:

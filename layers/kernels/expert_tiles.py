@@ -97,43 +97,60 @@ def _grouped_matmul(
     columns = math.gcd(outputs, _BLOCK_ROWS // segments)
     blocks = outputs // columns
 
-    def body(tiles: Any, owners: Any, used: Any, bank: Any, results: Any) -> None:
+    def body(tiles: Any, owners: Any, fills: Any, bank: Any, results: Any) -> None:
         # Neighbouring blocks share a tile or an expert, so most of their reads hit the L2 cache.
         tile, block = lax.div(lax.axis_index("work"), blocks), lax.rem(lax.axis_index("work"), blocks)
 
-        def multiply(*totals: Any) -> jax.Array:
-            def step(_: Any, rows: Any, *matrices: Any) -> None:
-                for total, matrix in zip(totals, matrices, strict=True):
-                    plgpu.wgmma(total, rows, matrix if backwards else matrix.transpose((1, 0)))
-                plgpu.wgmma_wait(segments)
+        matrix, steps = bank.at[owners[tile]], inputs // _DEPTH
 
-            def segment_spec(segment: int) -> Any:
-                if backwards:
-                    return plgpu.BlockSpec((_DEPTH, columns), lambda k: (k, block), delay_release=1)
-                return plgpu.BlockSpec((columns, _DEPTH), lambda k: (segment * blocks + block, k), delay_release=1)
+        def multiply(total: Any, left: Any, right: Any, arrived: Any) -> jax.Array:
+            """The segments lie side by side in `right`, since narrow products are bound by reading shared memory."""
 
-            plgpu.emit_pipeline(
-                step,
-                grid=(inputs // _DEPTH,),
-                in_specs=[
-                    plgpu.BlockSpec((size, _DEPTH), lambda k: (0, k), delay_release=1),
-                    *map(segment_spec, range(segments)),
-                ],
-                max_concurrent_steps=_STAGES,
-            )(tiles.at[tile], *[bank.at[owners[tile]]] * segments)
-            return combine(*(total[...] for total in totals))
+            def fetch(step: Any) -> None:
+                stage, depth = step % _STAGES, pl.ds(step * _DEPTH, _DEPTH)
+                plgpu.copy_gmem_to_smem(tiles.at[tile, : total.shape[0], depth], left.at[stage], arrived.at[stage])
+                for segment in range(segments):
+                    part = pl.ds(segment * outputs + block * columns, columns)
+                    source = matrix.at[depth, part] if backwards else matrix.at[part, depth]
+                    target = right.at[stage] if segments == 1 else right.at[stage, pl.ds(segment * columns, columns)]
+                    plgpu.copy_gmem_to_smem(source, target, arrived.at[stage])
 
-        @pl.when(tile < used[0])
-        def _() -> None:
-            result = pl.run_scoped(multiply, *[plgpu.ACC((size, columns))] * segments)
+            for step in range(min(_STAGES, steps)):
+                fetch(step)
+
+            @pl.loop(0, steps)
+            def _(step: jax.Array) -> None:
+                stage = lax.rem(step, _STAGES)
+                plgpu.barrier_wait(arrived.at[stage])
+                plgpu.wgmma(total, left.at[stage], right.at[stage] if backwards else right.at[stage].transpose((1, 0)))
+                # The step before this one has then let go of its stage.
+                plgpu.wgmma_wait(1)
+                pl.when((step > 0) & (step - 1 + _STAGES < steps))(lambda: fetch(step - 1 + _STAGES))
+
+            products = total[...]
+            return combine(*(products[:, at * columns : (at + 1) * columns] for at in range(segments)))
+
+        def run_rows(rows: int) -> None:
+            result = pl.run_scoped(
+                multiply,
+                plgpu.ACC((rows, segments * columns)),
+                plgpu.SMEM((_STAGES, rows, _DEPTH), tiles.dtype),
+                plgpu.SMEM((_STAGES, *((_DEPTH, columns) if backwards else (segments * columns, _DEPTH))), tiles.dtype),
+                plgpu.Barrier(num_arrivals=1 + segments, num_barriers=_STAGES),
+            )
 
             def store(buffer: Any) -> None:
                 buffer[...] = result.astype(buffer.dtype)
                 plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(buffer, results.at[tile, :, pl.ds(block * columns, columns)])
+                plgpu.copy_smem_to_gmem(buffer, results.at[tile, :rows, pl.ds(block * columns, columns)])
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-            pl.run_scoped(store, plgpu.SMEM((size, columns), results.dtype))
+            pl.run_scoped(store, plgpu.SMEM((rows, columns), results.dtype))
+
+        # An expert's last tile is often less than half full.
+        fill = lax.min(fills[tile], size)
+        for rows in range(SMALLEST_TILE, size + 1, SMALLEST_TILE):
+            pl.when((fill > rows - SMALLEST_TILE) & (fill <= rows))(functools.partial(run_rows, rows))
 
     out_type = jax.ShapeDtypeStruct((count, size, outputs), tiles.dtype)
-    return mosaic.launch(body, out_type, {"work": count * blocks})(tiles, tiling.owners, tiling.used.reshape(1), bank)
+    return mosaic.launch(body, out_type, {"work": count * blocks})(tiles, tiling.owners, tiling.fills, bank)
