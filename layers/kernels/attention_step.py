@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 
 from zoo.layers.kernels.threads import kernel
-from zoo.layers.kernels.threads.kernel import FEW_TOKENS, WARP, Place, Thread, added, dot
+from zoo.layers.kernels.threads.kernel import FEW_TOKENS, MULTIPROCESSORS, WARP, Place, Thread, added, dot
 
 _KEYS, _HEADS = 16, 8
 _WARPS = 8
-_MULTIPROCESSORS, _MOST_SPLITS = 132, 64
+_MOST_SPLITS = 64
 _HIDDEN = -1e30
 # Of a head, and of the part of its values for which one block has registers.
 _VALUE_WIDTHS = {64: 64, 128: 128, 256: 256, 512: 128}
@@ -50,7 +50,7 @@ def attend(
     parts = dim // width
     lots = batch * kv_heads * teams * parts
     splits = max(
-        min(_MULTIPROCESSORS // lots, _MOST_SPLITS, math.ceil(min(capacity, window or capacity) / (_KEYS * _WARPS))), 1
+        min(MULTIPROCESSORS // lots, _MOST_SPLITS, math.ceil(min(capacity, window or capacity) / (_KEYS * _WARPS))), 1
     )
 
     def attention_step(thread: Thread, inputs: Any, _: Any, results: Any, shared: Any) -> None:

@@ -1,6 +1,7 @@
 """A few tokens through Gated DeltaNet on Hopper, from the input projection to the output projection.
 
-A block serves one key head and its value heads. For each token, a state is read once and written in place.
+A block serves one key head's value heads, or just one of them while the card has room. For each token, a state is
+read once and written in place.
 """
 
 import functools
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 
 from zoo.configs.decoder import DeltaNetConfig
 from zoo.layers.kernels.threads import kernel
-from zoo.layers.kernels.threads.kernel import WARP, Place, Thread, added, dot
+from zoo.layers.kernels.threads.kernel import MULTIPROCESSORS, WARP, Place, Thread, added, dot
 
 # A lane holds four columns of a state, and a warp eight rows.
 DIM, _WARPS, COLUMNS, _ROWS = 128, 16, 4, 8
@@ -42,93 +43,106 @@ def step(
     """[batch, length, the input projection's width] -> the gated heads [batch, length, heads * dim], and the state."""
     (batch, length, _), heads, group = projected.shape, config.value_heads, config.value_heads // config.key_heads
     gates_at, betas_at = config.conv_channels, config.conv_channels + heads * DIM
+    members = 1 if batch * heads <= MULTIPROCESSORS else group
+    # Blocks that share a key head all read its part of the tail, so none may write that in place.
+    tail_apart = state.conv_tail if members < group else None
 
-    def delta_step(thread: Thread, *places: Any) -> None:
-        def in_turn(position: Any, nothing: Any) -> Any:
-            one_token(thread, position, *places)
-            thread.barrier()
-            return nothing
+    def delta_step(thread: Thread, inputs: Any, state: Any, results: Any, shared: Any) -> None:
+        (weights, projected, counts, tail), (outputs, new_tail), (convolved, partial, summed) = inputs, results, shared
+        tail, new_tail = (state.conv_tail, state.conv_tail) if tail_apart is None else (tail, new_tail)
+        row, first_head = thread.block * members // heads, thread.block * members % heads
+        channels = _own_channels(thread, config, first_head, members)
 
-        if length == 1:
-            one_token(thread, 0, *places)
-        else:
-            thread.loop(length, in_turn)
+        def one_token(position: Any, tails: Any) -> Any:
+            column, token = thread.lane * COLUMNS, projected[row, position]
 
-    def one_token(thread: Thread, position: Any, inputs: Any, state: Any, outputs: Place, shared: Any) -> None:
-        row, key_head = thread.block // config.key_heads, thread.block % config.key_heads
-        (weights, projected, counts), (convolved, partial, summed) = inputs, shared
-        column, token = thread.lane * COLUMNS, projected[row, position]
+            def memory_rows(member: int) -> list[Place]:
+                first = state.memory[row, first_head + member, thread.warp * _ROWS, column]
+                return [first + index * DIM for index in range(_ROWS)]
 
-        def memory_rows(member: int) -> list[Place]:
-            first = state.memory[row, key_head * group + member, thread.warp * _ROWS, column]
-            return [first + index * DIM for index in range(_ROWS)]
+            def fetch(member: int) -> list[Any]:
+                head = first_head + member
+                scalars = token[betas_at + head], token[betas_at + heads + head], weights.log_rate[head]
+                return [
+                    [place.load(COLUMNS, once=True) for place in memory_rows(member)],
+                    token[gates_at + head * DIM + column].load(COLUMNS),
+                    *(place.get() for place in (*scalars, weights.step_bias[head])),
+                ]
 
-        def fetch(member: int) -> list[Any]:
-            head = key_head * group + member
-            scalars = token[betas_at + head], token[betas_at + heads + head], weights.log_rate[head]
-            return [
-                [place.load(COLUMNS, once=True) for place in memory_rows(member)],
-                token[gates_at + head * DIM + column].load(COLUMNS),
-                *(place.get() for place in (*scalars, weights.step_bias[head])),
+            # Each head's loads start while the head before it is being worked on.
+            fetched = [fetch(0)]
+            real, gain = counts[row].get() > position, weights.gain[column].load(COLUMNS)
+            tails = [
+                _convolve(thread, *own, weights.taps, token, real, convolved)
+                for own in zip(channels, tails, strict=True)
             ]
+            fetched += [fetch(1)] if members > 1 else []
+            thread.barrier()
+            queries, keys, overlap = _normalized(thread, convolved)
 
-        # Each head's loads start while the head before it is being worked on.
-        fetched = [fetch(0)]
-        real, gain = counts[row].get() > position, weights.gain[column].load(COLUMNS)
-        _convolve(thread, config, key_head, weights.taps, token, state.conv_tail[row], real, convolved)
-        fetched += [fetch(1)] if group > 1 else []
-        thread.barrier()
-        queries, keys, overlap = _normalized(thread, convolved)
+            for member in range(members):
+                memory, gates, beta, step, log_rate, step_bias = fetched[member]
+                fetched += [fetch(member + 2)] if member + 2 < members else []
+                decay = thread.exp(0.0 - thread.exp(log_rate) * _softplus(thread, step + step_bias))
+                recalled, read = _probe(thread, memory, (keys, queries), partial[member], summed[member])
+                values, strength = convolved[2 + member, column].load(COLUMNS), thread.sigmoid(beta)
+                updates = [strength * (value - decay * old) for value, old in zip(values, recalled, strict=True)]
+                for place, olds, key in zip(memory_rows(member), memory, keys, strict=True):
+                    place.store([decay * old + key * update for old, update in zip(olds, updates, strict=True)], real)
 
-        for member in range(group):
-            memory, gates, beta, step, log_rate, step_bias = fetched[member]
-            fetched += [fetch(member + 2)] if member + 2 < group else []
-            decay = thread.exp(0.0 - thread.exp(log_rate) * _softplus(thread, step + step_bias))
-            recalled, read = _probe(thread, memory, (keys, queries), partial[member], summed[member])
-            values, strength = convolved[2 + member, column].load(COLUMNS), thread.sigmoid(beta)
-            updates = [strength * (value - decay * old) for value, old in zip(values, recalled, strict=True)]
-            for place, olds, key in zip(memory_rows(member), memory, keys, strict=True):
-                place.store([decay * old + key * update for old, update in zip(olds, updates, strict=True)], real)
+                mixed = [decay * old + overlap * update for old, update in zip(read, updates, strict=True)]
+                scale = thread.approximate("rsqrt", thread.total(dot(mixed, mixed)) * (1 / DIM) + eps)
+                gated = [
+                    x * scale * weight * thread.silu(gate) for x, weight, gate in zip(mixed, gain, gates, strict=True)
+                ]
+                outputs[row, position, (first_head + member) * DIM + column].store(gated, thread.warp == 0)
+            if length > 1:
+                thread.barrier()
+            return tails
 
-            mixed = [decay * old + overlap * update for old, update in zip(read, updates, strict=True)]
-            scale = thread.approximate("rsqrt", thread.total(dot(mixed, mixed)) * (1 / DIM) + eps)
-            gated = [x * scale * weight * thread.silu(gate) for x, weight, gate in zip(mixed, gain, gates, strict=True)]
-            outputs[row, position, (key_head * group + member) * DIM + column].store(gated, thread.warp == 0)
+        tails = [[tail[row, age, one.index].get() for age in range(tail.shape[1])] for one in channels]
+        for one, numbers in zip(channels, thread.loop(length, one_token, tails), strict=True):
+            for age, number in enumerate(numbers):
+                new_tail[row, age, one.index].store([number], one.inside & ((one.part > 1) | (first_head % group == 0)))
 
-    scratch = (2 + group, DIM), (group, _WARPS, 2 * DIM), (group, 2 * DIM)
-    return kernel.launch(
+    scratch = (2 + members, DIM), (members, _WARPS, 2 * DIM), (members, 2 * DIM)
+    (gated, new_tail), new_state = kernel.launch(
         delta_step,
-        blocks=batch * config.key_heads,
+        blocks=batch * heads // members,
         warps=_WARPS,
-        inputs=(weights, projected, counts),
-        updated=state,
-        outputs=jax.ShapeDtypeStruct((batch, length, heads * DIM), projected.dtype),
+        inputs=(weights, projected, counts, tail_apart),
+        updated=state if tail_apart is None else state._replace(conv_tail=None),
+        outputs=(jax.ShapeDtypeStruct((batch, length, heads * DIM), projected.dtype), tail_apart),
         shared=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in scratch],
     )
+    return gated, new_state if tail_apart is None else new_state._replace(conv_tail=new_tail)
+
+
+class _Channel(NamedTuple):
+    """One that a thread convolves. A block's parts are the query, the key and each value."""
+
+    part: Any
+    index: Any
+    inside: Any  # If not, it only repeats another thread's work.
+
+
+def _own_channels(thread: Thread, config: DeltaNetConfig, first_head: Any, members: int) -> list[_Channel]:
+    key_head, channels = first_head // (config.value_heads // config.key_heads), []
+    for start in range(0, (2 + members) * DIM, _WARPS * WARP):
+        part = thread.least((thread.index + start) // DIM, 1 + members)
+        head = thread.where(part < 2, part * config.key_heads + key_head, 2 * config.key_heads + first_head + part - 2)
+        channels.append(_Channel(part, head * DIM + thread.index % DIM, thread.index + start < (2 + members) * DIM))
+    return channels
 
 
 def _convolve(
-    thread: Thread,
-    config: DeltaNetConfig,
-    key_head: Any,
-    taps: Place,
-    token: Place,
-    tail: Place,
-    real: Any,
-    convolved: Place,
-) -> None:
-    """Fills `convolved` with the query, the key and each value, and moves their part of the tail on."""
-    parts, key_width = convolved.shape[0], config.key_heads * DIM
-    for start in range(0, parts * DIM, _WARPS * WARP):
-        inside = thread.index + start < parts * DIM
-        part, within = thread.least((thread.index + start) // DIM, parts - 1), thread.index % DIM
-        among_values = 2 * key_width + (key_head * (parts - 2) + part - 2) * DIM
-        channel = thread.where(part < 2, part * key_width + key_head * DIM, among_values) + within
-        history = [*(tail[age, channel].get() for age in range(tail.shape[0])), token[channel].get()]
-        mixed = dot(history, [taps[age, channel].get() for age in range(len(history))])
-        convolved[part, within].store([thread.silu(mixed)], inside)
-        for age, number in enumerate(history[1:]):
-            tail[age, channel].store([number], real & inside)
+    thread: Thread, channel: _Channel, tail: list[Any], taps: Place, token: Place, real: Any, convolved: Place
+) -> list[Any]:
+    """Fills the channel's place in `convolved`, and returns its next tail."""
+    history = [*tail, token[channel.index].get()]
+    mixed = dot(history, [taps[age, channel.index].get() for age in range(len(history))])
+    convolved[channel.part, thread.index % DIM].store([thread.silu(mixed)], channel.inside)
+    return [thread.where(real, new, old) for new, old in zip(history[1:], tail, strict=True)]
 
 
 def inverse_length(thread: Thread, vector: list[Any]) -> Any:

@@ -26,7 +26,7 @@ def supports(x: jax.Array, *operands: jax.Array) -> bool:
 def normalize(config: NormConfig, gain: jax.Array, *terms: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The sum of the terms [..., width], and its norm."""
     like, width = terms[0], len(gain)
-    warps = math.ceil(width / (_RUN * WARP))
+    warps = 1 << (math.ceil(width / (_RUN * WARP)) - 1).bit_length()
 
     def thin_norm(thread: Thread, inputs: Any, _: Any, results: Any, squares: Any) -> None:
         (gain, terms), inside = inputs, thread.index * _RUN < width

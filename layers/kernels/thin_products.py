@@ -16,14 +16,12 @@ import jax.numpy as jnp
 from zoo.configs.decoder import SWIGLU, Gating
 from zoo.layers.gating import activated
 from zoo.layers.kernels.threads import kernel
-from zoo.layers.kernels.threads.kernel import WARP, Place, Thread, added
+from zoo.layers.kernels.threads.kernel import MULTIPROCESSORS, WARP, Place, Thread, added
 from zoo.layers.kernels.weight_runs import Row, place_in, readable, run_columns
 
 # The tensor core takes 16 rows and 8 tokens, and four lanes share a row.
 _ROWS, _TOKENS, _LANES = 16, 8, 4
 _MOST_TOKENS = 32
-# What a thread may hold of loads that it has started.
-_REGISTERS_IN_FLIGHT = 96
 
 
 class Groups(NamedTuple):
@@ -79,11 +77,11 @@ def multiply(*products: Product) -> list[jax.Array]:
     shares = [_share(product) for product in products]
     starts = [0, *itertools.accumulate(share.blocks for share in shares)]
     steps = max(product.matrix.shape[-1] // (_LANES * run_columns(product.matrix)) for product in products)
-    warps = 8 if steps > 4 and products[0].picks is None and shares[0].row_tiles == 1 else 4
+    warps, registers = _block_size(products[0], shares[0], starts[-1], steps)
 
     def thin_products(thread: Thread, products: Any, _: Any, results: Any, sums: Any) -> None:
         for start, end, *job in zip(starts, starts[1:], shares, products, results, sums, strict=False):
-            run = functools.partial(run_block, thread, thread.block - start, *job)
+            run = functools.partial(run_block, thread, thread.block - start, registers, *job)
             thread.when((thread.block >= start) & (thread.block < end), run)
 
     return kernel.launch(
@@ -98,6 +96,17 @@ def multiply(*products: Product) -> list[jax.Array]:
         # Four spare floats in a row send a warp's stores to different banks.
         shared=[jax.ShapeDtypeStruct((warps, one.tokens, one.row_tiles * _ROWS + 4), jnp.float32) for one in shares],
     )[0]
+
+
+def _block_size(product: Product, share: _Share, blocks: int, steps: int) -> tuple[int, int]:
+    """Its warps, and the registers that a thread may hold of loads that it has started. As measured on an H200."""
+    few_tokens = share.tokens <= _TOKENS
+    if few_tokens and blocks > 2 * MULTIPROCESSORS:
+        # Small enough that all blocks are on the card at once, and none is left to run alone at the end.
+        return 4, 48
+    if few_tokens and blocks <= MULTIPROCESSORS and steps > 8:
+        return 16, 96
+    return 8 if steps > 4 and product.picks is None and share.row_tiles == 1 else 4, 96
 
 
 def _out_width(product: Product) -> int:
@@ -116,15 +125,18 @@ def _share(product: Product) -> _Share:
     # More rows read the tokens less often, as long as there are blocks enough to fill the card.
     tiles = lots * product.matrix.shape[-2] // _ROWS
     crowded = product.picks is None or tokens == _MOST_TOKENS
-    row_tiles = 4 if tiles >= 4096 and crowded else 2 if tiles >= 1024 else 1
+    row_tiles = 1 if tokens == 1 else 4 if tiles >= 4096 and crowded else 2 if tiles >= 1024 else 1
     outputs = row_tiles * _ROWS // (2 if product.gated else 1)
     row_blocks = math.ceil(_out_width(product) / outputs)
     return _Share(tokens, row_tiles, outputs, row_blocks, lots * row_blocks)
 
 
-def run_block(thread: Thread, block: Any, share: _Share, product: Product, results: Place, sums: Place) -> None:
+def run_block(
+    thread: Thread, block: Any, registers: int, share: _Share, product: Product, results: Place, sums: Place
+) -> None:
     lot, first_output = block // share.row_blocks, block % share.row_blocks * share.outputs
-    picks, run = product.picks, functools.partial(_run_pass, thread, share, product, results, sums, first_output)
+    picks = product.picks
+    run = functools.partial(_run_pass, thread, registers, share, product, results, sums, first_output)
     if picks is None:
         run((), lot * share.tokens, results.shape[0], lambda member: member)
     elif isinstance(picks, Groups):
@@ -151,6 +163,7 @@ def _row_index(thread: Thread, product: Product, first_output: Any, tile: Any, h
 
 def _run_pass(
     thread: Thread,
+    registers: int,
     share: _Share,
     product: Product,
     results: Place,
@@ -173,7 +186,7 @@ def _run_pass(
         for start in range(0, share.tokens, _TOKENS)
     ]
     scales = [row.common_scale() for row in rows]
-    totals = _warp_totals(thread, product.matrix, rows, tokens, sums.shape[0])
+    totals = _warp_totals(thread, product.matrix, rows, tokens, sums.shape[0], registers)
     for tile, group, half, odd in itertools.product(range(share.row_tiles), range(len(tokens)), range(2), range(2)):
         total, scale = totals[tile][group][2 * half + odd], scales[2 * tile + half]
         if (token := group * _TOKENS + odd) < share.tokens:
@@ -195,12 +208,12 @@ def _run_pass(
         results[choice_of(thread.least(first + token, end - 1)), first_output + output].store([value], wanted)
 
 
-def _warp_totals(thread: Thread, matrix: Any, rows: list[Row], tokens: list[Place], warps: int) -> Any:
+def _warp_totals(thread: Thread, matrix: Any, rows: list[Row], tokens: list[Place], warps: int, registers: int) -> Any:
     """Over this warp's columns: the tensor core's four floats for each tile of rows and each group of tokens."""
     columns = run_columns(matrix)
     all_steps = matrix.shape[-1] // (_LANES * columns)
     steps = math.ceil(all_steps / warps)
-    deepest = max(_REGISTERS_IN_FLIGHT // (4 * len(rows) + len(tokens) * columns // 2), 1)
+    deepest = max(registers // (4 * len(rows) + len(tokens) * columns // 2), 1)
     depth = next(depth for depth in range(deepest, 0, -1) if steps % depth == 0 and all_steps % depth == 0)
 
     def several_steps(index: Any, totals: Any) -> Any:

@@ -75,10 +75,12 @@ class Row:
         """What `fetch` gave, as pairs in the model's type."""
         if self._format is None:
             return words
+        if self._format.kind == "int4":
+            return _int4(self._thread, words, scale, self._matrix.dtype)
         if self._packed:
             numbers = _unpacked(self._thread, self._packed, words, *scale)
         else:
-            numbers = {"int8": _int8, "int4": _int4, "fp8": _fp8}[self._format.kind](self._thread, words, scale)
+            numbers = {"int8": _int8, "fp8": _fp8}[self._format.kind](self._thread, words, scale)
         numbers = numbers if factor is None else [number * factor for number in numbers]
         return [self._thread.pair(*numbers[at : at + 2], self._matrix.dtype) for at in range(0, len(numbers), 2)]
 
@@ -153,10 +155,13 @@ def _int8(thread: Thread, words: list[Any], _: None) -> list[Any]:
     return [_raised(thread, word, byte, 23) - (2.0**23 + 128) for word in unsigned for byte in range(4)]
 
 
-def _int4(thread: Thread, words: list[Any], scale: Any) -> list[Any]:
-    # Here the mantissa is that of 128. A scale has 8 bits, so both products are exact.
-    halves, origin = [word >> shift & 0x0F0F0F0F for shift in (0, 4) for word in words], scale * -136.0
-    return [_raised(thread, word, byte, 7) * scale + origin for word in halves for byte in range(4)]
+def _int4(thread: Thread, words: list[Any], scale: Any, dtype: jnp.dtype) -> list[Any]:
+    """As pairs, which halves the instructions. Each code is written into the mantissa of a power of two."""
+    power = 2.0 ** jnp.finfo(dtype).nmant
+    base, origin, scales = (thread.pair(number, number, dtype) for number in (power, power + 8, scale))
+    halves = [word >> shift & 0x0F0F0F0F for shift in (0, 4) for word in words]
+    raised = [thread.pick_bytes(word, base, selector) for word in halves for selector in (0x5150, 0x5352)]
+    return [thread.on_pairs("mul", thread.on_pairs("sub", pair, origin, dtype), scales, dtype) for pair in raised]
 
 
 def _fp8(thread: Thread, words: list[Any], scale: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from zoo.engine import grammar
 from zoo.engine.runner import Runner
 from zoo.layers.kernels import mailbox
 from zoo.layers.kernels.dispatch import cuda_generation
-from zoo.layers.kernels.threads import machine
+from zoo.layers.kernels.threads import call
 
 pytest.importorskip("llguidance")
 SCHEMA = {"type": "array", "items": {"enum": ["red", "blue", 17]}, "minItems": 3, "maxItems": 5}
@@ -35,7 +35,7 @@ def model(tmp_path_factory):
 @pytest.fixture
 def ask(monkeypatch):
     if cuda_generation() != 9:
-        monkeypatch.setattr(machine, "run", threads.run)
+        monkeypatch.setattr(call, "run", threads.run)
     return lambda: monkeypatch.setattr(Runner, "can_ask_host", True)
 
 

@@ -21,7 +21,7 @@ from zoo.layers.attend import attend
 from zoo.layers.experts import NO_EXPERT, apply_experts
 from zoo.layers.fitted import mixed_format
 from zoo.layers.kernels.dispatch import cuda_generation, tracing_for
-from zoo.layers.kernels.threads import machine
+from zoo.layers.kernels.threads import call
 from zoo.layers.linear import project, widened_for
 from zoo.layers.mixers.delta_net import GatedDeltaNet, RecurrentState
 from zoo.layers.mlp import GatedMlp
@@ -46,11 +46,11 @@ def run(monkeypatch):
     def checked(kernel, function, *operands):
         assert kernel in lowered_for_hopper(function, *operands)
         with zoo.use_kernels(False):
-            assert "@mosaic" not in lowered_for_hopper(function, *operands)
+            assert call.TARGET not in (plain := lowered_for_hopper(function, *operands)) and "@mosaic" not in plain
         if cuda_generation() == 9:
             return jax.jit(function)(*operands)
         with monkeypatch.context() as patch, tracing_for(Hopper("emulation")):
-            patch.setattr(machine, "run", threads.run)
+            patch.setattr(call, "run", threads.run)
             return jax.block_until_ready(jax.jit(function)(*operands))
 
     return checked
@@ -91,6 +91,8 @@ def routing_among(favourites, tokens, k):
         ("float16", 3, 16, 1184),
         ("int8", 37, 21, 576),
         ("int4", 2, 35, 1408),
+        ("bfloat16", 1, 4250, 320),
+        ("bfloat16", 1, 20, 1056),
         ("fp8", 9, 17, 320),
         (Format("q6_k", 256), 2, 32, 768),
         (Format("uint4", 128), 9, 19, 512),
@@ -156,7 +158,7 @@ def test_shared_and_routed_experts_in_different_formats(run):
         return bind(MixtureOfExperts, config, 128, params=params)(x, routing)
 
     operands = params, normal(9, 2, 128), routing_among(4, 2, 2)
-    assert lowered_for_hopper(feed, *operands).count("@mosaic_gpu") == 2
+    assert lowered_for_hopper(feed, *operands).count(call.TARGET) == 2
     assert_close(run("thin_products", feed, *operands), jax.jit(feed)(*widened(operands)), ROUNDING)
 
 
@@ -195,20 +197,23 @@ def test_delta_inputs(run):
     assert_close(run("delta_inputs", heads, *operands), jax.jit(heads)(*widened(operands)), ROUNDING)
 
 
-@pytest.mark.parametrize(("key_heads", "value_heads", "length"), [(2, 2, 1), (2, 4, 3), (2, 6, 1)])
-def test_delta_step_leaves_a_padding_row_alone(run, key_heads, value_heads, length):
+# With many rows, a block serves all the value heads of a key head.
+@pytest.mark.parametrize(
+    ("key_heads", "value_heads", "length", "rows"), [(2, 2, 1, 3), (2, 4, 3, 3), (2, 6, 2, 23), (2, 4, 1, 34)]
+)
+def test_delta_step_leaves_a_padding_row_alone(run, key_heads, value_heads, length, rows):
     setting = DeltaNetConfig(key_heads, value_heads, 128, 128), 24, NormConfig(1e-6)
     params = random_params(GatedDeltaNet(*setting))
     params["step_bias"] = jnp.linspace(-9, 2, value_heads)
-    memory = normal(2, 3, value_heads, 128, 128, scale=0.1, dtype=jnp.float32)
-    state = RecurrentState(normal(1, 3, 3, setting[0].conv_channels), memory)
+    memory = normal(2, rows, value_heads, 128, 128, scale=0.1, dtype=jnp.float32)
+    state = RecurrentState(normal(1, rows, 3, setting[0].conv_channels), memory)
 
     def mix(params, x, state):
-        span = Span(jnp.zeros(3, jnp.int32), jnp.array([length, 0, 1]), None)
+        span = Span(jnp.zeros(rows, jnp.int32), jnp.resize(jnp.array([length, 0, 1]), rows), None)
         mixed, state = bind(GatedDeltaNet, *setting, params=params)(x, span, state)
         return (mixed[0], mixed[2, 0]), state
 
-    operands = params, normal(0, 3, length, 24), state
+    operands = params, normal(0, rows, length, 24), state
     found = run("delta_step", mix, *operands)
     assert_close(found, jax.jit(mix)(*widened(operands)), ROUNDING)
     for new, old in zip(found[1], state, strict=True):

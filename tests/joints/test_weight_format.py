@@ -80,7 +80,7 @@ def test_no_kernel_takes_it_for_a_format_of_its_own():
     x, matrix = jnp.ones((1, 512), jnp.bfloat16), jnp.ones((64, 512))
     for kind, has_kernel in (("int8", True), ("ranged", False)):
         rounded = quantize(matrix, QUANTIZE_OPTIONS[kind], jnp.bfloat16)
-        assert ("mosaic_gpu" in lowered_for_hopper(project, x, rounded)) == has_kernel
+        assert ("thin_products" in lowered_for_hopper(project, x, rounded)) == has_kernel
 
 
 def test_a_mesh(hybrid_folder):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from tests.gpu.operands import lowered_for_hopper, random_params
+from tests.gpu.operands import Hopper, lowered_for_hopper, random_params
 from zoo.configs.decoder import (
     AttentionConfig,
     BlockConfig,
@@ -20,6 +20,7 @@ from zoo.layers.attend import attend
 from zoo.layers.block import Block
 from zoo.layers.experts import apply_experts
 from zoo.layers.kernels import dispatch
+from zoo.layers.kernels.threads import call
 from zoo.layers.mixers.delta_rule import delta_rule
 from zoo.layers.quantized import quantize
 from zoo.layers.rope import Rotation
@@ -53,7 +54,15 @@ TRANSFORMS = {
 def test_kernels_lower_under(transform, length):
     text = lowered_for_hopper(TRANSFORMS[transform], jnp.zeros((1, length, WIDTH), jnp.bfloat16))
     # Under vmap, a single step takes the plain versions.
-    assert ("mosaic_gpu" in text) == (transform != "vmap" or length > 1)
+    assert (call.TARGET in text) == (transform != "vmap" or length > 1)
+    assert ("mosaic_gpu" in text) == (length > 1)
+
+
+@pytest.mark.parametrize("length", [1, 64])
+def test_kernels_can_be_exported(length):
+    with dispatch.tracing_for(Hopper("lowering")):
+        exported = jax.export.export(jax.jit(two_layers), platforms=["cuda"])(jnp.zeros((1, length, WIDTH), "bfloat16"))
+    assert "mosaic_gpu" in exported.mlir_module()
 
 
 def test_kernels_lower_in_64_bit_mode_and_can_be_switched_off():
@@ -61,7 +70,8 @@ def test_kernels_lower_in_64_bit_mode_and_can_be_switched_off():
     with jax.enable_x64(True):
         assert "mosaic_gpu" in lowered_for_hopper(two_layers, x)
     with dispatch.use_kernels(False):
-        assert "mosaic_gpu" not in lowered_for_hopper(two_layers, x)
+        text = lowered_for_hopper(two_layers, x)
+    assert "mosaic_gpu" not in text and call.TARGET not in text
 
 
 def test_the_kernels_for_lings_layers_lower():

@@ -7,6 +7,7 @@ disagree on a loop, and shared memory passed between warps without a barrier.
 import ctypes
 import dataclasses
 import functools
+import operator
 import time
 
 import jax
@@ -80,6 +81,11 @@ class Emulator(Machine):
     def unpair(self, pair, dtype):
         return list(self._each(pair).view(dtype).astype(np.float32).reshape(-1, 2).T)
 
+    def on_pairs(self, operation, first, second, dtype):
+        return self.pair(
+            *getattr(operator, operation)(*(np.array(self.unpair(x, dtype)) for x in (first, second))), dtype
+        )
+
     def widen_fp8(self, word):
         wide = self._each(word).view(jnp.float8_e4m3fn).astype(np.float16)
         return list(wide.view(np.int32).reshape(-1, 2).T)
@@ -143,6 +149,11 @@ class Emulator(Machine):
             time.sleep(0)
         return word
 
+    def when(self, condition, action):
+        (agreed,) = set(self._each(condition).tolist())
+        if agreed:
+            action()
+
     def barrier(self):
         self._readers, self._writers = {}, {}
 
@@ -166,7 +177,7 @@ def _run_blocks(program, blocks, threads, updates, outputs, shared, *arrays):
 
 
 def run(program, name, blocks, threads, inputs, updated, outputs, shared):
-    """Takes the place of `machine.run`."""
+    """Takes the place of `call.run`."""
     shapes = [jax.ShapeDtypeStruct(one.shape, one.dtype) for one in (*outputs, *updated)]
     emulate = functools.partial(_run_blocks, program, blocks, threads, len(updated), shapes[: len(outputs)], shared)
     return jax.pure_callback(emulate, shapes, *inputs, *updated)

@@ -1,5 +1,4 @@
-"""Mosaic GPU kernels that are written for one thread, as CUDA kernels are.
+"""Kernels that are written for one thread, as CUDA kernels are, and traced to PTX.
 
 Decoding streams weights from memory straight into registers, and Pallas has no words for who holds which bytes.
-These modules import Mosaic's MLIR builders on first use only.
 """

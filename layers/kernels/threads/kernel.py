@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from zoo.layers.kernels import mosaic
-from zoo.layers.kernels.threads import machine
+from zoo.layers.kernels.threads import call, machine
 
-WARP = 32
+WARP, MULTIPROCESSORS = call.WARP, call.MULTIPROCESSORS
 # Up to this many tokens of a row, as in a round of drafts, go through the kernels for a step.
 FEW_TOKENS = 8
 
@@ -84,15 +84,6 @@ class Thread:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._machine, name)
 
-    def when(self, condition: Any, action: Callable[[], None]) -> None:
-        """All threads of a block must agree on the condition."""
-
-        def once(_: Any, nothing: Any) -> Any:
-            action()
-            return nothing
-
-        self.loop(self.where(condition, 1, 0), once)
-
     def least(self, first: Any, second: Any) -> Any:
         """A NaN in `first` is kept, here and in `most`."""
         return self.where(first > second, second, first)
@@ -142,6 +133,7 @@ def launch(
     """Runs `body(thread, inputs, updated, outputs, shared)` with a `Place` for each leaf of those four trees.
 
     `outputs` and `shared` (each block's scratch memory) have descriptions for leaves. Returns (outputs, updated).
+    `warps` is a power of two.
     """
     trees = inputs, updated, outputs, shared
     leaves, structure = jax.tree.flatten(trees)
@@ -154,5 +146,5 @@ def launch(
         )
         body(Thread(running), *jax.tree.unflatten(structure, places))
 
-    results = machine.run(program, body.__name__, blocks, warps * WARP, *map(jax.tree.leaves, trees))
+    results = call.run(program, body.__name__, blocks, warps * WARP, *map(jax.tree.leaves, trees))
     return jax.tree.unflatten(jax.tree.structure((outputs, updated)), results)
