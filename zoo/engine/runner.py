@@ -40,7 +40,7 @@ class Runner:
 
     @functools.cached_property
     def mesh(self) -> Mesh | None:
-        return mesh_of_params(self.params)
+        return mesh_of_params(self.params["decoder"]["embedding"])
 
     @property
     def spans_processes(self) -> bool:

@@ -67,7 +67,8 @@ class Inputs:
         def cut(array: Any) -> Any:
             xp = jnp if is_traced(array) else np
             part = xp.asarray(array)[..., start : start + size]
-            return xp.pad(part, [(0, 0)] * (part.ndim - 1) + [(0, size - part.shape[-1])])
+            padding = xp.zeros((*part.shape[:-1], size - part.shape[-1]), part.dtype)
+            return xp.concatenate([part, padding], axis=-1)
 
         return cut(self.token_ids), cut(self.valid), cut(self.positions)
 
@@ -83,7 +84,10 @@ def is_traced(*trees: Any) -> bool:
 def as_token_ids(values: Any) -> Any:
     """An integer array, on the host unless it is traced."""
     try:
-        array = jnp.asarray(values) if is_traced(values) else np.asarray(values)
+        try:
+            array = np.asarray(values)
+        except jax.errors.TracerArrayConversionError:
+            array = jnp.asarray(values)  # type: ignore[assignment]
     except (ValueError, TypeError):
         raise InputError("token ids must form a rectangular array; pad the rows and pass a mask") from None
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
