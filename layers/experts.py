@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from zoo.configs.decoder import SWIGLU, Gating, MoeConfig
 from zoo.layers.adapted import Adapted
 from zoo.layers.gating import swiglu
-from zoo.layers.kernels import cpu_products, expert_tiles, thin_experts, tpu, weight_runs
+from zoo.layers.kernels import cpu_products, expert_tiles, quantized_tiles, thin_experts, tpu
 from zoo.layers.kernels.backward import with_backward
 from zoo.layers.kernels.dispatch import cuda_generation, in_place_of, on_cpu, with_gradient_of
 from zoo.layers.linear import project, widened_for
@@ -31,8 +31,8 @@ NO_EXPERT = 2**30
 _LARGEST_TILE, _SPILLED_TILES = 128, 16
 # An accelerator runs tiles side by side, on copies of their experts' weights. This bounds the copies.
 _GATHERED_BYTES = 2**29
-# For each expert, on average. With fewer, quantised weights are widened in registers for each few of them.
-TOKENS_WORTH_WIDENING = 96
+# For each quantised expert, on average.
+_TOKENS_WORTH_TILES = 16
 
 
 class Experts(Layer):
@@ -94,7 +94,7 @@ def apply_experts(
 ) -> jax.Array:
     """As `Experts`, in whichever way reads the fewest bytes.
 
-    Only given the number of experts that the choices are `among` may it take the memory to widen the whole banks.
+    Only given the number of experts that the choices are `among` may a backward pass widen the whole banks.
     """
     ids, weights = (part.reshape(-1, part.shape[-1]) for part in routing)
     # Tiles widen quantised weights first, so they pay off later.
@@ -106,11 +106,12 @@ def apply_experts(
     run = functools.partial(apply, gating=gating)
     if apply is apply_by_tiles and not has_kernel and _suits_in_place(ids.size, gate_up, down):
         run = with_gradient_of(run, functools.partial(apply_in_place, gating=gating))  # type: ignore[assignment]
-    if among and ids.size >= TOKENS_WORTH_WIDENING * among and _can_widen(x, gate_up, down):
-        run = with_gradient_of(run, functools.partial(_apply_widened, gating=gating))  # type: ignore[assignment]
+    has_quantized_kernel = quantized_tiles.supports(x, gate_up, down)
+    if has_quantized_kernel and ids.size >= _TOKENS_WORTH_TILES * (among or down.shape[0]):
+        run = in_place_of(run, functools.partial(_apply_quantized, gating=gating))  # type: ignore[assignment]
     elif thin_experts.supports(x, ids.size, gate_up, down):
         run = in_place_of(run, functools.partial(_apply_thinly, gating=gating))  # type: ignore[assignment]
-    if not few and (has_kernel or (among and _can_widen(x, gate_up, down))):
+    if not few and (has_kernel or (among and has_quantized_kernel and expert_tiles.fits(down))):
         # The forward pass stays as it has been chosen, and gives all other derivatives.
         run = with_backward(run, run, functools.partial(_gradients, gating=gating), (0, 2))  # type: ignore[assignment]
     return run(x.reshape(-1, x.shape[-1]), ids, weights, gate_up, down).reshape(x.shape)
@@ -129,14 +130,12 @@ def _gradients(
     return d_x, jnp.where(ids < experts, d_weights.ravel().at[tiling.slots].get(mode="clip"), 0)
 
 
-def _can_widen(x: jax.Array, gate_up: Matrix, down: Matrix) -> bool:
-    return weight_runs.can_widen(x, gate_up) and weight_runs.can_widen(x, down) and expert_tiles.fits(down)
-
-
-def _apply_widened(
+def _apply_quantized(
     x: jax.Array, ids: jax.Array, weights: jax.Array, gate_up: Matrix, down: Matrix, gating: Gating
 ) -> jax.Array:
-    return apply_by_tiles(x, ids, weights, widened_for(x, gate_up), widened_for(x, down), gating)
+    tiling = lax.optimization_barrier(plan_tiles(ids, down.shape[0], quantized_tiles.TILE))
+    outputs = quantized_tiles.run(x, tiling, gate_up, down, gating)
+    return _chosen_sum(outputs, tiling.slots, weights, ids < down.shape[0])
 
 
 def _apply_thinly(

@@ -12,7 +12,7 @@ from zoo.layers.quantized import Matrix, Quantized
 
 # Up to here few choices share an expert, and finding those costs more than reading it twice.
 _MOST_UNGROUPED = 64
-# Of an expert, on average. With more, tiles are faster, but those cannot read quantised weights.
+# Of an expert, on average. With more, tiles are faster, but those need both banks to be quantised, or neither.
 _MOST_TOKENS = 16
 
 

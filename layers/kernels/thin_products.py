@@ -203,7 +203,7 @@ def _run_pass(
             for half in range(2 if product.gated else 1)
         )
         if product.gated:
-            value = _swiglu(thread, value, partner[0], product.gating)
+            value = gated(thread, value, partner[0], product.gating)
         wanted = (token < share.tokens) & (first + token < end) & (first_output + output < results.shape[1])
         results[choice_of(thread.least(first + token, end - 1)), first_output + output].store([value], wanted)
 
@@ -241,7 +241,7 @@ def _pairs(matrix: Any, token: Place, run: Any, further: int) -> list[Any]:
     return [word for place in places for word in place.words()]
 
 
-def _swiglu(thread: Thread, gate: Any, up: Any, gating: Gating) -> Any:
+def gated(thread: Thread, gate: Any, up: Any, gating: Gating) -> Any:
     gate = activated(gate, gating, thread.sigmoid)
     if (limit := gating.limit) is None:
         return gate * up

@@ -124,13 +124,31 @@ def test_widening(run, kind):
 
 @pytest.mark.parametrize(
     ("kind", "tokens", "favourites", "gating"),
-    [("bfloat16", 2, 5, Gating(limit=0.5)), ("bfloat16", 31, 3, Gating("gelu_tanh")), ("int4", 53, 4, Gating())],
+    [("bfloat16", 2, 5, Gating(limit=0.5)), ("bfloat16", 31, 3, Gating("gelu_tanh")), ("int4", 37, 3, Gating())],
 )
 def test_experts_with_empty_and_overfull_groups(run, kind, tokens, favourites, gating):
     banks = matrix_in(kind, 2, 7, 256, 128), matrix_in(kind, 4, 7, 128, 128)
     operands = normal(1, tokens, 128), routing_among(favourites, tokens, 3), *banks
     function = functools.partial(apply_experts, gating=gating)
     assert_close(run("thin_products", function, *operands), jax.jit(function)(*widened(operands)), ROUNDING)
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "inner", "gating"),
+    [
+        ("int4", 288, 160, Gating()),
+        ("int8", 80, 48, Gating("gelu_tanh")),
+        ("fp8", 128, 16, Gating(limit=0.5)),
+        (Format("q4_k", 256), 256, 256, Gating()),
+        (Format("uint4", 64), 256, 256, Gating()),
+    ],
+    ids=str,
+)
+def test_quantised_experts_by_tiles(run, kind, width, inner, gating):
+    banks = matrix_in(kind, 2, 7, 2 * inner, width), matrix_in(kind, 4, 7, width, inner)
+    operands = normal(1, 101, width), routing_among(4, 101, 3), *banks
+    function = functools.partial(apply_experts, gating=gating)
+    assert_close(run("quantized_tiles", function, *operands), jax.jit(function)(*widened(operands)), ROUNDING)
 
 
 def test_gate_and_up_projections_are_one_kernel(run):

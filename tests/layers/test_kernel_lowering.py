@@ -88,11 +88,17 @@ def test_one_quantised_bank_beside_a_plain_one():
     assert "thin_products" in lowered_for_hopper(apply_experts, *operands)
 
 
-def test_many_tokens_widen_a_whole_layers_banks_but_not_a_caches():
+def test_only_a_backward_pass_widens_a_whole_layers_banks_and_never_a_caches():
     routing, bank = Routing(jnp.zeros((200, 2), jnp.int32), jnp.ones((200, 2))), jnp.ones((4, 256, 128), jnp.bfloat16)
     operands = bank[0, :200], routing, *(quantize(one, INT8, jnp.bfloat16) for one in (bank, bank[:, :128]))
-    assert "widen_matrix" in lowered_for_hopper(functools.partial(apply_experts, among=4), *operands)
-    assert "widen_matrix" not in lowered_for_hopper(apply_experts, *operands)
+
+    def total(*operands, among=4):
+        return apply_experts(*operands, among=among).sum()
+
+    forwards = lowered_for_hopper(total, *operands)
+    assert "quantized_tiles" in forwards and "widen_matrix" not in forwards
+    assert "widen_matrix" in lowered_for_hopper(jax.grad(total), *operands)
+    assert "widen_matrix" not in lowered_for_hopper(jax.grad(functools.partial(total, among=None)), *operands)
 
 
 def test_frozen_experts_have_their_own_backward_pass_whatever_the_type_of_their_weights():

@@ -48,7 +48,7 @@ class Address:
 class Emulator(Machine):
     def __init__(self, block, threads):
         self.thread, self.block = np.arange(threads, dtype=np.int32), np.full(threads, block, np.int32)
-        self._readers, self._writers = {}, {}
+        self._readers, self._writers, self._copies = {}, {}, []
 
     def _each(self, number):
         if isinstance(number, int | float):
@@ -139,6 +139,16 @@ class Emulator(Machine):
         if space == "shared":
             self._note(self._writers, [self._readers, self._writers], address.memory, where, self.thread[active] // 32)
         address.memory.bytes[where] = np.stack([self._each(w) for w in words], axis=1).view(np.uint8)[active][:, :size]
+
+    def copy(self, target, target_offset, source, source_offset, real):
+        words = [self.where(real, word, 0) for word in self.read("global", source, source_offset, 16, False)]
+        # Until they arrive, the place holds NaN.
+        self.write("shared", target, target_offset, 16, [-1] * 4, None)
+        self._copies.append((target, target_offset, 16, words, None))
+
+    def wait_for_copies(self):
+        while self._copies:
+            self.write("shared", *self._copies.pop())
 
     def address_of(self, low, high):
         return Address(Memory.of_host(int(low[0].view(np.uint32)) | int(high[0]) << 32), np.int64(0))

@@ -12,7 +12,6 @@ from jax.sharding import PartitionSpec as P
 from zoo.configs.decoder import BlockConfig, DecoderConfig, MoeConfig
 from zoo.layers import experts
 from zoo.layers.block import Block
-from zoo.layers.kernels import mosaic
 from zoo.layers.kernels.dispatch import tpu_kernels
 from zoo.layers.mesh import AnyMesh
 from zoo.layers.mixers.mixer import declared, mixer_class
@@ -61,12 +60,9 @@ def _layer_work(
     mixing, feeding = declared(mixer_class(block.mixer), "work_bytes")(block.mixer, tokens, capacity, dtype), 0
     if isinstance(moe := block.feed_forward, MoeConfig):
         feeding = experts.work_bytes(moe, config.width, tokens, dtype)
-    # XLA may widen all of a layer's projections at once. Only for a kernel is a whole bank of experts widened.
+    # XLA may widen all of a layer's projections at once. Only for a TPU's kernel is a whole bank of experts widened.
     widest = sum(math.prod(shape[-2:]) for shape in shapes)
     if tpu_kernels(dtype):
         widest = max(widest, *map(math.prod, shapes))
-    elif isinstance(moe, MoeConfig) and mosaic.available(dtype):
-        many = tokens * moe.top_k >= experts.TOKENS_WORTH_WIDENING * moe.experts
-        widest = sum(map(math.prod, shapes)) if many else widest
     # The mixer's work space is free again when the experts run.
     return results + max(mixing, feeding) + widens * widest * dtype.itemsize

@@ -67,6 +67,10 @@ class Place:
     def store_words(self, words: Sequence[Any], condition: Any = None) -> None:
         self.machine.write(self.space, self.address, self.offset, 4 * len(words), words, condition)
 
+    def fill_from(self, source: "Place", real: Any) -> None:
+        """Starts to copy 16 bytes into shared memory, or zeros unless `real`. See `wait_for_copies`."""
+        self.machine.copy(self.address, self.offset, source.address, source.offset, real)
+
     def _moved(self, steps: Any, elements: int) -> "Place":
         stride = elements * self.dtype.itemsize
         if isinstance(steps, int):

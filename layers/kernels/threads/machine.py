@@ -108,6 +108,14 @@ class Machine:
         text = f"{guard}st.{space}.{_access(size)} [$0+{offset}], {_vector(1, len(words))};"
         self._ptx(text, [], address, *words, *guards, effects=True)
 
+    def copy(self, target: Any, target_offset: int, source: Any, source_offset: int, real: Any) -> None:
+        text = f"cp.async.cg.shared.global [$0+{target_offset}], [$1+{source_offset}], 16, $2;"
+        self._ptx(text, [], target, source, self.where(real, 16, 0), effects=True)
+
+    def wait_for_copies(self) -> None:
+        """For this thread's own."""
+        self._assembly.lines.append("cp.async.wait_all;")
+
     def address_of(self, low: Any, high: Any) -> Any:
         """From its two words."""
         return self._ptx("mov.b64 $0, {$1, $2};", [ADDRESS], low, high)[0]
