@@ -30,8 +30,8 @@ def drafting_for(config: DecoderConfig, rows: int, by_head: bool = False) -> Dra
     """The costs are estimates and not the clock's, so that processes which share a mesh decide alike."""
     if rows > _MOST_ROWS:
         return None
-    # Further tokens bring further experts to read. A CPU's costs, and 1.75 for an H200, are measured
-    # ones rounded up. The others are guesses.
+    # Further tokens bring further experts to read. A CPU's costs, and 1.75 for an H200, are close to
+    # measured ones. The others are guesses.
     if on_cpu():
         cost = 3.75 if config.routed else 2.0 if reversible_length(config) else 2.5
     else:
