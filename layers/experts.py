@@ -111,7 +111,8 @@ def apply_experts(
         run = in_place_of(run, functools.partial(_apply_quantized, gating=gating))  # type: ignore[assignment]
     elif thin_experts.supports(x, ids.size, gate_up, down):
         run = in_place_of(run, functools.partial(_apply_thinly, gating=gating))  # type: ignore[assignment]
-    if not few and (has_kernel or (among and has_quantized_kernel and expert_tiles.fits(down))):
+    widens_backwards = among and has_quantized_kernel and expert_tiles.fits(down)
+    if not few and (has_kernel or widens_backwards):
         # The forward pass stays as it has been chosen, and gives all other derivatives.
         run = with_backward(run, run, functools.partial(_gradients, gating=gating), (0, 2))  # type: ignore[assignment]
     return run(x.reshape(-1, x.shape[-1]), ids, weights, gate_up, down).reshape(x.shape)
@@ -190,7 +191,7 @@ class Tiling(NamedTuple):
     owners: jax.Array  # [tiles]: each tile's expert
     used: jax.Array  # the number of leading tiles that hold anything
     slots: jax.Array  # [tokens, k]: where each choice went
-    fills: jax.Array  # [tiles]: how many of its owner's choices lie in this tile and in later ones
+    fills: jax.Array  # [tiles]: its owner's choices in this tile and later ones; at most 0 if the tile is unused
 
 
 def _tile_size(choices: int, experts: int) -> int:

@@ -45,11 +45,11 @@ def step(
     gates_at, betas_at = config.conv_channels, config.conv_channels + heads * DIM
     members = 1 if batch * heads <= MULTIPROCESSORS else group
     # Blocks that share a key head all read its part of the tail, so none may write that in place.
-    tail_apart = state.conv_tail if members < group else None
+    in_place = members == group
 
     def delta_step(thread: Thread, inputs: Any, state: Any, results: Any, shared: Any) -> None:
-        (weights, projected, counts, tail), (outputs, new_tail), (convolved, partial, summed) = inputs, results, shared
-        tail, new_tail = (state.conv_tail, state.conv_tail) if tail_apart is None else (tail, new_tail)
+        (weights, projected, counts, _), outputs, (convolved, partial, summed) = inputs, results[0], shared
+        tail, new_tail = (state.conv_tail, state.conv_tail) if in_place else (inputs[-1], results[-1])
         row, first_head = thread.block * members // heads, thread.block * members % heads
         channels = _own_channels(thread, config, first_head, members)
 
@@ -102,20 +102,22 @@ def step(
 
         tails = [[tail[row, age, one.index].get() for age in range(tail.shape[1])] for one in channels]
         for one, numbers in zip(channels, thread.loop(length, one_token, tails), strict=True):
+            # A key head's first block writes the query's and the key's channels.
             for age, number in enumerate(numbers):
                 new_tail[row, age, one.index].store([number], one.inside & ((one.part > 1) | (first_head % group == 0)))
 
+    tail_apart = None if in_place else state.conv_tail
     scratch = (2 + members, DIM), (members, _WARPS, 2 * DIM), (members, 2 * DIM)
     (gated, new_tail), new_state = kernel.launch(
         delta_step,
         blocks=batch * heads // members,
         warps=_WARPS,
         inputs=(weights, projected, counts, tail_apart),
-        updated=state if tail_apart is None else state._replace(conv_tail=None),
+        updated=state if in_place else state._replace(conv_tail=None),
         outputs=(jax.ShapeDtypeStruct((batch, length, heads * DIM), projected.dtype), tail_apart),
         shared=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in scratch],
     )
-    return gated, new_state if tail_apart is None else new_state._replace(conv_tail=new_tail)
+    return gated, new_state if in_place else new_state._replace(conv_tail=new_tail)
 
 
 class _Channel(NamedTuple):

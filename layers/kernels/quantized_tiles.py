@@ -54,7 +54,7 @@ def _grouped_matmul(x: jax.Array, tiling: Any, bank: Any, gating: Gating | None)
         def token_in(slot: Any) -> Place:
             return x[tile * TILE + slot if tokens is None else tokens[tile, slot].get()]
 
-        def multiply(size: int) -> None:
+        def multiply(size: int, fill: Any) -> None:
             totals = _totals(thread, matrix, rows, token_in, staged, size, fill)
             scales = [row.common_scale() for row in rows]
             for group, odd in itertools.product(range(size // _TOKENS), range(2)):
@@ -66,7 +66,7 @@ def _grouped_matmul(x: jax.Array, tiling: Any, bank: Any, gating: Gating | None)
 
         fill = thread.least(fills[tile].get(), TILE)
         for size in range(_GRAIN, TILE + 1, _GRAIN):
-            thread.when((fill > size - _GRAIN) & (fill < size + 1), functools.partial(multiply, size))
+            thread.when((fill > size - _GRAIN) & (fill < size + 1), functools.partial(multiply, size, fill))
 
     return kernel.launch(
         quantized_tiles,
@@ -91,6 +91,7 @@ def _totals(thread: Thread, matrix: Any, rows: list[Row], token_in: Any, staged:
         for (slot, token), first in itertools.product(
             zip(slots, tokens, strict=True), range(0, _LANES * eights, _LANES)
         ):
+            # A run has two or four eights of columns, so four lanes copy whole runs.
             member, eight = quarter // eights + first // eights, quarter % eights
             run = member + step * _LANES
             source = place_in(token, matrix, thread.least(run, runs - 1) if runs % _LANES else run, 0, eight)

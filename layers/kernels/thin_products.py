@@ -106,7 +106,7 @@ def _block_size(product: Product, share: _Share, blocks: int, steps: int) -> tup
         return 4, 48
     if few_tokens and blocks <= MULTIPROCESSORS and steps > 8:
         return 16, 96
-    return 8 if steps > 4 and product.picks is None and share.row_tiles == 1 else 4, 96
+    return (8, 96) if steps > 4 and product.picks is None and share.row_tiles == 1 else (4, 96)
 
 
 def _out_width(product: Product) -> int:

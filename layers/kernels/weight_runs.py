@@ -72,7 +72,7 @@ class Row:
         return words, self._scales[(run + further) // (self._format.group // _COLUMNS[self._format.kind])].get()
 
     def widen(self, words: Any, scale: Any, factor: Any = None) -> list[Any]:
-        """What `fetch` gave, as pairs in the model's type."""
+        """What `fetch` gave, as pairs in the model's type. `factor` is the row's `common_scale`."""
         if self._format is None:
             return words
         if self._format.kind == "int4":
@@ -156,7 +156,10 @@ def _int8(thread: Thread, words: list[Any], _: None) -> list[Any]:
 
 
 def _int4(thread: Thread, words: list[Any], scale: Any, dtype: jnp.dtype) -> list[Any]:
-    """As pairs, which halves the instructions. Each code is written into the mantissa of a power of two."""
+    """As pairs, which halves the instructions. Each code is written into the mantissa of a power of two.
+
+    A scale has 8 bits, so only the result is rounded. In float16, a scale below 2**-17 is rounded too.
+    """
     power = 2.0 ** jnp.finfo(dtype).nmant
     base, origin, scales = (thread.pair(number, number, dtype) for number in (power, power + 8, scale))
     halves = [word >> shift & 0x0F0F0F0F for shift in (0, 4) for word in words]

@@ -193,18 +193,28 @@ def test_a_weight_beyond_float16(hybrid_folder, tmp_path):
         zoo.load(with_tensors(hybrid_folder, tmp_path / "large", tensors), dtype="float16")
 
 
-def test_the_host_holds_about_one_tensor(tmp_path, monkeypatch, capsys):
+class InTransit:
+    """As an accelerator's array, it holds the host's until it is waited for. A CPU device may adopt that instead."""
+
+    def __init__(self, host, device):
+        self.host = host
+
+    def block_until_ready(self):
+        self.host = None
+        return jax.numpy.zeros(())
+
+
+def test_the_host_holds_about_two_tensors(tmp_path, monkeypatch, capsys):
     decoder = dataclasses.replace(DENSE.decoder, width=4096, blocks=DENSE.decoder.blocks * 8)
     zoo.random(dataclasses.replace(DENSE, decoder=decoder), dtype="float32").save(tmp_path / "wide")
     sizes = [tensor.nbytes for tensor in read_tensors(tmp_path / "wide").values()]
-    # A CPU device may adopt the host's buffer, where any other copies it.
-    monkeypatch.setattr(jax, "device_put", lambda host, device: jax.numpy.zeros(()))
+    monkeypatch.setattr(jax, "device_put", InTransit)
     zoo.load(tmp_path / "wide")
     tracemalloc.start()
     zoo.load(tmp_path / "wide", dtype="float32", progress=True)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert max(sizes) < peak < 1.5 * max(sizes) < sum(sizes) / 10
+    assert max(sizes) < peak < 2.5 * max(sizes) < sum(sizes) / 7
     assert "Loading weights" in capsys.readouterr().err
 
 

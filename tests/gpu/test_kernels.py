@@ -14,6 +14,7 @@ from zoo.configs.quantization import INT4
 from zoo.layers.attend import attend
 from zoo.layers.experts import apply_by_tiles, apply_experts, apply_per_token
 from zoo.layers.kernels.dispatch import cuda_generation
+from zoo.layers.kernels.threads import call
 from zoo.layers.mixers.delta_rule import delta_rule, recurrent_delta_rule
 from zoo.layers.norms import l2_normalize
 from zoo.layers.quantized import quantize
@@ -29,7 +30,7 @@ def run_kernel(function, marker, *arrays):
     jitted = jax.jit(function)
     assert marker in jitted.lower(*arrays).as_text()
     with zoo.use_kernels(False):
-        assert marker not in jitted.lower(*arrays).as_text()
+        assert marker not in (plain := jitted.lower(*arrays).as_text()) and call.TARGET not in plain
     return jitted(*arrays)
 
 

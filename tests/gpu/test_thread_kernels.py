@@ -122,6 +122,12 @@ def test_widening(run, kind):
     assert (jnp.abs(found - expected) <= 2**-8 * jnp.abs(expected) + 2**-14 * jnp.abs(expected).max()).all()
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_int4_widens_exactly(run, dtype):
+    matrix = quantize(normal(1, 5, 96, scale=0.02), INT4, dtype)
+    np.testing.assert_array_equal(run("widen_matrix", widened_for, normal(0, 1, dtype=dtype), matrix), dense(matrix))
+
+
 @pytest.mark.parametrize(
     ("kind", "tokens", "favourites", "gating"),
     [("bfloat16", 2, 5, Gating(limit=0.5)), ("bfloat16", 31, 3, Gating("gelu_tanh")), ("int4", 37, 3, Gating())],

@@ -12,6 +12,7 @@ from tests.support.devices import on_devices
 from tests.support.tiny import token_ids, widened
 from tests.support.training import stirred
 from zoo.configs.quantization import QUANTIZE_OPTIONS
+from zoo.layers.kernels.threads import call
 from zoo.layers.linear import project
 from zoo.layers.quantized import in_groups, quantize
 from zoo.training import combine, partition
@@ -80,7 +81,7 @@ def test_no_kernel_takes_it_for_a_format_of_its_own():
     x, matrix = jnp.ones((1, 512), jnp.bfloat16), jnp.ones((64, 512))
     for kind, has_kernel in (("int8", True), ("ranged", False)):
         rounded = quantize(matrix, QUANTIZE_OPTIONS[kind], jnp.bfloat16)
-        assert ("thin_products" in lowered_for_hopper(project, x, rounded)) == has_kernel
+        assert (call.TARGET in lowered_for_hopper(project, x, rounded)) == has_kernel
 
 
 def test_a_mesh(hybrid_folder):

@@ -86,6 +86,9 @@ def test_experts_in_place_equal_those_per_token(monkeypatch, skew):
     )
     monkeypatch.setattr(experts, "_SPILLED_TILES", 5)
     assert_close(*(jax.jit(f, static_argnums=5)(*arrays) for f in (experts.apply_in_place, experts.apply_per_token)))
+    narrow = [jnp.asarray(x, jnp.bfloat16) if index in (0, 3, 4) else x for index, x in enumerate(arrays)]
+    found, expected = (jax.jit(f, static_argnums=5)(*narrow) for f in (experts.apply_in_place, experts.apply_by_tiles))
+    assert_close(found, expected, 1e-2)
 
 
 @pytest.mark.parametrize("channels", [(), (6,)], ids=["a decay for each head", "for each channel"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from zoo.layers.kernels.threads.machine import Machine
-from zoo.layers.kernels.threads.registers import INT, Assembly
+from zoo.layers.kernels.threads.registers import ADDRESS, INT, Assembly
 
 INSTRUCTIONS = {
     "mov.u32": lambda x: x,
@@ -17,6 +17,10 @@ INSTRUCTIONS = {
     "mul.hi.u32": lambda x, y: x * y >> 32,
     "shr.s32": lambda x, y: x >> y,
     "and.b32": lambda x, y: x & y,
+    "cvt.u64.u32": lambda x: x,
+    "add.s64": lambda x, y: x + y,
+    "mul.lo.s64": lambda x, y: x * y,
+    "mad.wide.u32": lambda x, y, z: x * y + z,
     "setp.lt.s32": lambda x, y: x < y,
 }
 
@@ -30,7 +34,8 @@ def results_of(assembly, registers, given):
         elif not line.startswith(".reg") and not line.endswith(":"):
             name, target, *terms = re.split(r",? ", line.rstrip(";"))
             numbers = [int(term) if term.isdigit() else values[term] for term in terms]
-            assert all(number < 2**32 for number in numbers)
+            # ptxas would drop the high bits without a word.
+            assert name.endswith("64") or all(number < 2**32 for number in numbers[:2])
             values[target] = INSTRUCTIONS[name](*numbers)
     return [values[register.name] for register in registers]
 
@@ -60,3 +65,10 @@ def test_work_is_shared_except_with_a_branch_that_may_not_have_run():
     assert (number + 1).name == (number + 1).name
     Machine(assembly).when(number < 3, lambda: number * 5)
     assert results_of(assembly, [number * 5], {number.name: 7}) == [35]
+
+
+@pytest.mark.parametrize("stride", [2**32 - 16, 2**32, 2**33 + 16])
+def test_a_row_may_have_gigabytes(stride):
+    start, row = (assembly := Assembly()).declare(ADDRESS), assembly.declare(INT)
+    address = Machine(assembly).advance(start, row, stride)
+    assert results_of(assembly, [address], {start.name: 2**40, row.name: 3}) == [2**40 + 3 * stride]

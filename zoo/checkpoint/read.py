@@ -23,7 +23,7 @@ from zoo.layers.weights import Params, Path, dtype_of, nest, shape_of
 
 # Values that are in full precision at once while a weight is quantised.
 _QUANTIZED_AT_ONCE = 2**26
-_FEW_ENTRIES, _SMALL_BYTES, _LARGE_BYTES = 8, 2**20, 2**24
+_FEW_ENTRIES, _SMALL_BYTES, _LARGE_BYTES = 8, 2**16, 2**24
 
 
 class WeightReader:
@@ -97,8 +97,8 @@ class WeightReader:
                 part[region] = piece
 
         # The few experts of a cache miss are on threads already.
-        is_large = len(entries) > _FEW_ENTRIES or bytes_of(described) >= _LARGE_BYTES
-        on_threads(fill, entries) if is_large else list(map(fill, entries))
+        is_large_matrix = len(described.shape) == 2 and bytes_of(described) >= _LARGE_BYTES
+        on_threads(fill, entries) if len(entries) > _FEW_ENTRIES or is_large_matrix else list(map(fill, entries))
         return whole
 
     def _read_entry(self, entry: Entry, rows: range, dtype: np.dtype) -> Any:
@@ -145,14 +145,15 @@ def read_each(reader: WeightReader, jobs: Mapping[Path, Callable[[], Any]], prog
     sizes: collections.Counter[Path] = collections.Counter()
     for path in reader.table.weights:
         sizes[path if path in jobs else path[:-1]] += reader.stored_bytes(path)
-    loaded, sending = {}, None
+    loaded, sending = {}, list[Any]()
     with byte_bar("Loading weights", sum(sizes[path] for path in jobs), progress) as bar:
         for path, job in jobs.items():
             loaded[path] = job()
-            # Waiting for the one before lets its host copy go. A small one would not keep the device's link busy.
+            # Waiting for those before lets their host copies go. A small one would not keep the device's link busy.
             if sizes[path] > _SMALL_BYTES:
                 jax.block_until_ready(sending)
-                sending = loaded[path]
+                sending.clear()
+            sending.append(loaded[path])
             bar.update(sizes[path])
         return jax.block_until_ready(loaded)
 

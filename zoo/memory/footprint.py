@@ -60,7 +60,7 @@ def _layer_work(
     mixing, feeding = declared(mixer_class(block.mixer), "work_bytes")(block.mixer, tokens, capacity, dtype), 0
     if isinstance(moe := block.feed_forward, MoeConfig):
         feeding = experts.work_bytes(moe, config.width, tokens, dtype)
-    # XLA may widen all of a layer's projections at once. Only for a TPU's kernel is a whole bank of experts widened.
+    # XLA may widen all of a layer's projections at once. Only a TPU's kernel has a whole bank of experts widened.
     widest = sum(math.prod(shape[-2:]) for shape in shapes)
     if tpu_kernels(dtype):
         widest = max(widest, *map(math.prod, shapes))

@@ -137,8 +137,8 @@ def launch(
     """Runs `body(thread, inputs, updated, outputs, shared)` with a `Place` for each leaf of those four trees.
 
     `outputs` and `shared` (each block's scratch memory) have descriptions for leaves. Returns (outputs, updated).
-    `warps` is a power of two.
     """
+    assert warps.bit_count() == 1, "Triton launches only a power of two"
     trees = inputs, updated, outputs, shared
     leaves, structure = jax.tree.flatten(trees)
     spaces = ["global"] * len(jax.tree.leaves(trees[:3])) + ["shared"] * len(jax.tree.leaves(shared))

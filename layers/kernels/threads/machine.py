@@ -95,6 +95,9 @@ class Machine:
 
     def advance(self, address: Any, steps: Any, stride: int) -> Any:
         """The address `steps` times `stride` bytes further on."""
+        if stride >= 2**32:
+            (wide,) = self._ptx("cvt.u64.u32 $0, $1;", [ADDRESS], steps)
+            return address + wide * stride
         return self._ptx(f"mad.wide.u32 $0, $1, {stride}, $2;", [ADDRESS], steps, address)[0]
 
     def read(self, space: str, address: Any, offset: int, size: int, once: bool) -> list[Any]:

@@ -92,11 +92,11 @@ class Register:
         shift = (divisor - 1).bit_length()
         if divisor == 1 << shift:
             return self >> shift
-        factor = -(-(1 << 31 + shift) // divisor)
-        return self.assembly.emit(f"mul.hi.u32 $0, $1, {factor};", [INT], self)[0] >> shift - 1
+        factor = -(-(1 << (31 + shift)) // divisor)
+        return self.assembly.emit(f"mul.hi.u32 $0, $1, {factor};", [INT], self)[0] >> (shift - 1)
 
     def __mod__(self, divisor: int) -> "Register":
-        return self - self // divisor * divisor if divisor & divisor - 1 else self & divisor - 1
+        return self - self // divisor * divisor if divisor & (divisor - 1) else self & (divisor - 1)
 
     __add__ = __radd__ = _operator("add.{kind}")
     __mul__ = __rmul__ = _operator("mul{low}.{kind}")
