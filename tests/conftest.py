@@ -48,6 +48,14 @@ def optimized_where_it_matters(request):
     jax.config.update("jax_disable_most_optimizations", QUICK and not real)
 
 
+@pytest.fixture
+def quick_collections():
+    """For a test that collects garbage often. Each time would walk all that earlier tests have left, for a second."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True, scope="module")
 def room_for_programs():
     """Each compiled kernel takes memory mappings. Linux allows a process 65,530, and past them XLA crashes."""

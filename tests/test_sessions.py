@@ -161,6 +161,7 @@ def test_bfloat16_rounding(hybrid):
         dataclasses.replace(hybrid, dtype=jnp.dtype("bfloat16")).create_decode_session(round_bf16_activations=True)
 
 
+@pytest.mark.slow
 def test_programs_are_bounded_and_can_be_released(dense):
     def executables():
         gc.collect()

@@ -125,7 +125,7 @@ def test_a_tie_between_experts_is_no_difference_but_a_wrong_choice_is(saved, pla
     assert differing(zoo.verify(folder)) == ["layer 2"]
 
 
-def test_neither_side_holds_all_its_layers(saved, monkeypatch):
+def test_neither_side_holds_all_its_layers(saved, monkeypatch, quick_collections):
     streamed = pytest.importorskip("zoo.verification.reference.streamed")
     monkeypatch.setattr(streamed, "BYTES_AT_ONCE", 1)
     ours, theirs, alive = [], [], []

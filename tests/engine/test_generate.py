@@ -198,6 +198,7 @@ def test_a_reply_ends_with_the_context():
         model.generate("Hi")
 
 
+@pytest.mark.slow
 def test_compilations_are_bounded_by_buckets(hybrid):
     rng = np.random.default_rng(0)
     rows = [

@@ -77,6 +77,7 @@ def test_rows_that_outgrow_their_memory_wait_and_lose_nothing(dense, passes, mon
         assert_same_reply(reply, dense.generate(prompt, **options, presence_penalty=1.0))
 
 
+@pytest.mark.slow
 def test_requests_of_every_kind_run_together(hybrid):
     kinds = [
         {"logprobs": 3, "temperature": 1.0, "seed": 1},

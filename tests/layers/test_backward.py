@@ -37,7 +37,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_derivatives_equal_the_plain_ones(name):
+def test_derivatives_equal_the_plain_ones(name, quick_collections):
     with jax.checking_leaks():
         found = TRANSFORMS[name](loss(with_backward(plain, plain, backward, (0,))))
     assert_close(found, TRANSFORMS[name](loss(plain)))

@@ -185,6 +185,7 @@ def test_an_adapters_reference_is_the_model_without_it_and_sees_the_picture(hybr
     assert_close(logged(tmp_path, "margin")[0], 0.5 * (chosen - rejected))
 
 
+@pytest.mark.slow
 def test_grpo_raises_the_reward_without_compiling_again_and_resumes_after_a_reward_fails(small, tmp_path):
     options, counts = SAMPLING | {"steps": 24, "save_every": 10, "beta": 0.01}, []
     with compilations() as names:
