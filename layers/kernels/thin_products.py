@@ -102,7 +102,7 @@ def _block_size(product: Product, share: _Share, blocks: int, steps: int) -> tup
     """Its warps, and the registers that a thread may hold of loads that it has started. As measured on an H200."""
     few_tokens = share.tokens <= _TOKENS
     if few_tokens and blocks > 2 * MULTIPROCESSORS:
-        # Small enough that all blocks are on the card at once, and none is left to run alone at the end.
+        # Small enough that all of a layer's product is on the card at once, and no block runs alone at the end.
         return 4, 48
     if few_tokens and blocks <= MULTIPROCESSORS and steps > 8:
         return 16, 96

@@ -156,7 +156,7 @@ def _int8(thread: Thread, words: list[Any], _: None) -> list[Any]:
 
 
 def _int4(thread: Thread, words: list[Any], scale: Any, dtype: jnp.dtype) -> list[Any]:
-    """As pairs, which halves the instructions. Each code is written into the mantissa of a power of two.
+    """As pairs, which saves a third of the instructions. Each code is written into the mantissa of a power of two.
 
     A scale has 8 bits, so only the result is rounded. In float16, a scale below 2**-17 is rounded too.
     """
